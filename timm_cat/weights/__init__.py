@@ -1,0 +1,1 @@
+"""Reading weight files safely, and one converter for each foreign format."""

@@ -1,0 +1,53 @@
+"""CAT from timm's Swin: without its CPSA blocks, CAT is Swin without window shifts."""
+
+import math
+import re
+
+import torch
+from timm.layers import resize_rel_pos_bias_table
+from torch import Tensor
+
+from .checkpoint import Tensors, count_indices
+
+PREPROCESSING = {"crop_pct": 0.9}
+
+
+def matches(tensors: Tensors) -> bool:
+    return "layers.0.blocks.0.attn.relative_position_bias_table" in tensors
+
+
+def _rename(name: str) -> str:
+    if found := re.fullmatch(r"layers\.(\d+)\.blocks\.(\d+)\.(.+)", name):
+        cab, second = divmod(int(found[2]), 2)
+        name = f"layers.{found[1]}.blocks.{cab}.ipsa{second + 1}.{found[3]}"
+    return re.sub(r"^layers\.", "stages.", name).replace("attn.relative", "attn.rel_pos.relative")
+
+
+def _identity_start(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    """A block's usual random start, but with its branches' last layers at zero."""
+    if name.endswith(("bias", "attn.proj.weight", "fc2.weight")):
+        return torch.zeros(shape, device="cpu")
+    if ".norm" in name:
+        return torch.ones(shape, device="cpu")
+    return torch.randn(shape, generator=generator, device="cpu").mul_(0.02)
+
+
+def convert(tensors: Tensors, target: Tensors) -> Tensors:
+    """Fills `target`'s names and shapes. A tensor missing from a block that Swin does have stays missing."""
+    converted = {
+        _rename(name): tensor
+        for name, tensor in tensors.items()
+        if not name.endswith(("relative_position_index", "attn_mask"))
+    }
+    inherited = [count_indices(converted, f"stages.{i}.blocks.") for i in range(count_indices(target, "stages."))]
+    generator = torch.Generator().manual_seed(0)
+    for name, like in target.items():
+        block = re.match(r"stages\.(\d+)\.blocks\.(\d+)\.(\w+)", name)
+        if name == "pos_embed.table":
+            converted[name] = torch.zeros(like.shape, device="cpu")
+        elif block and (block[3] == "cpsa" or 0 < inherited[int(block[1])] <= int(block[2])):
+            converted[name] = _identity_start(name, like.shape, generator)
+        elif name.endswith("bias_table") and name in converted and converted[name].shape[1:] == like.shape[1:]:
+            window = (math.isqrt(len(like)) + 1) // 2
+            converted[name] = resize_rel_pos_bias_table(converted[name], (window, window), tuple(like.shape))
+    return converted
