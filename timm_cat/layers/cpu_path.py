@@ -31,8 +31,16 @@ Branch = Callable[[Tensor], Tensor]
 def _in_tiles(function: Branch, x: Tensor, steps: dict[int, int]) -> Tensor:
     """Applies a shape-preserving function to tiles of at most `steps[dim]` along each dim."""
     for dim, step in steps.items():
-        if x.shape[dim] > step:
-            return torch.cat([_in_tiles(function, tile, steps) for tile in x.split(step, dim)], dim)
+        if x.shape[dim] <= step:
+            continue
+        results = (_in_tiles(function, tile, steps) for tile in x.split(step, dim))
+        if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+            return torch.cat(list(results), dim)
+        # One live tile at a time lets the allocator hand out the same warm memory again.
+        out = x.new_empty(x.shape)
+        for place, result in zip(out.split(step, dim), results, strict=True):
+            place.copy_(result)
+        return out
     return function(x)
 
 

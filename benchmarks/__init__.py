@@ -1,0 +1,1 @@
+"""Timings beside the peers. See docs/speed.md and docs/gpu.md."""

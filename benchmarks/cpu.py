@@ -1,0 +1,120 @@
+"""The CPU benchmark: python -m benchmarks.cpu --authors CHECKOUT [--suites ...] [--write]"""
+
+import argparse
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+
+from timm_cat import optimize
+
+from . import peers, report
+from .harness import Contender, Result, inference, kept_for_backward, peak_memory, race, sizes, training_step
+
+CATS = ("cat_tiny", "cat_small", "cat_base")
+VITS = tuple(f"vit_classic_{size}_patch16_224" for size in ("tiny", "small", "base"))
+
+
+def _images(batch: int, height: int = 224, width: int = 224) -> torch.Tensor:
+    return torch.randn(batch, 3, height, width, generator=torch.Generator().manual_seed(0))
+
+
+def _work(kind: str, name: str, images: torch.Tensor) -> str:
+    return f"{kind}: {name.removesuffix('_patch16_224')}, {images.shape[2]}×{images.shape[3]}, batch {len(images)}"
+
+
+def eager(checkout: Path, seconds: float) -> Iterator[Result]:
+    cases = [(name, _images(batch)) for name in CATS for batch in (1, 8)]
+    cases += [("cat_small", _images(*shape)) for shape in ((1, 32, 32), (19, 64, 64), (1, 97, 130), (3, 300, 451), (1, 896, 1344))]
+    for name, images in cases:
+        peer = (peers.authors_classifier if images.shape[2] == 224 else peers.authors_backbone)(checkout, name)
+        models = {"authors": peer, "timm-cat": peers.our_cat(peer, name)}
+        contenders = {label: Contender(inference(model, images)) for label, model in models.items()}
+        yield from race(_work("Eager", name, images), contenders, len(images), seconds)
+
+
+def optimized(checkout: Path, seconds: float) -> Iterator[Result]:
+    for name, images in [*((name, _images(1)) for name in CATS), ("cat_small", _images(2, 448, 448))]:
+        peer = peers.authors_classifier(checkout, name, img_size=images.shape[2])
+        ours = peers.our_cat(peer, name, img_size=images.shape[2])
+        contenders = {"authors": Contender(inference(peer, images))}
+        if name == "cat_small" and len(images) == 1:
+            compiled = torch.compile(peer, options={"freezing": True})
+            contenders["authors, torch.compile"] = Contender(inference(compiled, images))
+        with tempfile.TemporaryDirectory() as folder:
+            for engine, run in peers.engines(peer, images, Path(folder)).items():
+                contenders[f"authors, {engine}"] = Contender(run, None if "int8" in engine else "float32")
+        for precision in ("float32", "bfloat16", "int8"):
+            contenders[f"timm-cat {precision}"] = Contender(inference(optimize(ours, images, precision), images), precision)
+        yield from race(_work("optimize", name, images), contenders, len(images), 3 * seconds)
+
+
+def training(checkout: Path, seconds: float) -> Iterator[Result]:
+    for name, images in [*((name, _images(8)) for name in CATS), ("cat_small", _images(3))]:
+        published = peers.authors_classifier(checkout, name, checkpointing=True, drop_path_rate=0.2)
+        models = {
+            "authors": published,
+            "authors, no checkpointing": peers.authors_classifier(checkout, name, drop_path_rate=0.2),
+            "timm-cat": peers.our_cat(published, name, drop_path_rate=0.2),
+        }
+        # Drop path makes the steps random; the golden tests compare gradients.
+        contenders = {label: Contender(training_step(model, images), None) for label, model in models.items()}
+        yield from race(_work("Training step", name, images), contenders, len(images), seconds)
+        if len(images) == 8:
+            kept = {label: kept_for_backward(models[label], images) for label in list(models)[1:]}
+            yield from sizes(_work("Kept for backward", name, images), kept, "MiB/image")
+
+
+def _dense_run(checkout: Path | None, height: int, width: int) -> Callable[[], Any]:
+    if checkout:
+        model = peers.authors_backbone(checkout, "cat_small")
+    else:
+        model = timm.create_model("cat_small", features_only=True, stage_norms=True).eval()
+    return inference(model, _images(1, height, width))
+
+
+def memory(checkout: Path, seconds: float) -> Iterator[Result]:
+    peaks = {label: peak_memory(_dense_run, path, 896, 1344) for label, path in (("authors", checkout), ("timm-cat", None))}
+    yield from sizes("Peak memory: cat_small, 896×1344, batch 1", peaks)
+    for side in (1024, 2048):
+        yield from sizes(f"Peak memory: cat_small, {side}×{side}, batch 1", {"timm-cat": peak_memory(_dense_run, None, side, side)})
+
+
+def vits(checkout: Path, seconds: float) -> Iterator[Result]:
+    for name in VITS:
+        peer, timms, ours = peers.vit_peers(name)
+        int8 = optimize(ours, _images(1), "int8")
+        for images in (_images(1), _images(8)):
+            contenders = {
+                "vit-pytorch": Contender(inference(peer, images)),
+                "timm's ViT": Contender(inference(timms, images), None),
+                "timm-cat": Contender(inference(ours, images)),
+                "timm-cat int8": Contender(inference(int8, images), "int8"),
+            }
+            yield from race(_work("ViT", name, images), contenders, len(images), seconds)
+
+
+SUITES = {suite.__name__: suite for suite in (eager, optimized, training, memory, vits)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--authors", type=Path, required=True, help="a checkout of linhezheng19/CAT")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--seconds", type=float, default=5, help="the least time to spend on one row")
+    parser.add_argument("--write", action="store_true", help="update the suites' tables, and the chart, in docs/")
+    args = parser.parse_args()
+    for suite in args.suites:
+        results = list(SUITES[suite](args.authors, args.seconds))
+        print(report.table(results))
+        if args.write:
+            report.write_table(suite, results)
+            if suite == "optimized":
+                report.write_chart([result for result in results if "cat_small, 224" in result.work])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""Results as Markdown tables and a chart."""
+
+import re
+from pathlib import Path
+
+from timm_cat.extras import require
+
+from .harness import Result
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def _cell(result: Result | None) -> str:
+    if result is None:
+        return ""
+    value = f"{result.value:,.0f}" if result.value >= 100 else f"{result.value:.3g}"
+    spread = f" ±{result.spread:.0%}" if result.spread else ""
+    return value + spread + ("" if result.ratio == 1 else f" (**{result.ratio:.2f}×**)")
+
+
+def table(results: list[Result]) -> str:
+    """One row for each piece of work and one column for each contender, or the reverse where that is narrower."""
+    cells = {(f"{result.work} ({result.unit})", result.contender): result for result in results}
+    works, contenders = (list(dict.fromkeys(key[i] for key in cells)) for i in (0, 1))
+    grid = [["", *contenders], *([work, *(_cell(cells.get((work, name))) for name in contenders)] for work in works)]
+    if len(contenders) > len(works):
+        grid = [list(column) for column in zip(*grid, strict=True)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in (grid[0], ["---"] * len(grid[0]), *grid[1:])) + "\n"
+
+
+def write_table(suite: str, results: list[Result]) -> None:
+    page = DOCS / "speed.md"
+    pattern = re.compile(rf"(?<=<!-- {suite} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    page.write_text(pattern.sub(lambda _: table(results), page.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+def write_chart(results: list[Result]) -> None:
+    figure = require("matplotlib.figure", "bench").Figure(figsize=(7, 3.4), layout="constrained")
+    axes = figure.subplots()
+    colours = ["#d9622b" if result.contender.startswith("timm-cat") else "#9aa5b1" for result in results]
+    bars = axes.barh([result.contender for result in results], [result.value for result in results], color=colours)
+    axes.bar_label(bars, fmt="%.0f", padding=3)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set(title=results[0].work.partition(": ")[2], xlabel="milliseconds per image (lower is better)")
+    figure.savefig(DOCS / "speed.png", dpi=110)

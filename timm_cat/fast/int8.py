@@ -1,0 +1,112 @@
+"""8-bit linear layers for ONNX graphs: per-channel weights, and activations scaled token by token as they come."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..layers import CPSA
+
+Range = tuple[Tensor, Tensor]  # The lowest and highest value of each input channel.
+_GELU_MINIMUM = -0.17
+
+
+def weight_levels() -> int:
+    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits, which overflow unless the weights have 7."""
+    features = torch.backends.cpu.get_cpu_capability()
+    return 63 if features.startswith("AVX") and not torch.cpu._is_vnni_supported() else 127
+
+
+def _onnx_op(name: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int) -> Tensor:
+    return torch.onnx.ops.symbolic(name, inputs, dict(attributes), dtype=dtype, shape=inputs[0].shape)
+
+
+class Int8Linear(nn.Module):
+    """A linear layer as QuantizeLinear and DequantizeLinear nodes, which engines fuse into an integer product.
+
+    It computes only once exported.
+    """
+
+    def __init__(self, layer: nn.Linear, seen: Range, after_gelu: bool) -> None:
+        super().__init__()
+        weight, (low, high) = layer.weight.detach().float(), seen
+        # GELU's output is one-sided, so it gets all 256 levels from its minimum up.
+        centre = torch.full_like(low, _GELU_MINIMUM) if after_gelu else (low + high) / 2
+        reach = (high - centre).clamp(min=1.0 if after_gelu else 1e-4)
+        # SmoothQuant (Xiao et al. 2023): a channel's outliers are shared between activations and weights.
+        smoothing = (reach / weight.abs().amax(0).clamp(min=1e-5)).sqrt()
+        smoothed = (weight * smoothing).T
+        steps = smoothed.abs().amax(0).clamp(min=1e-12) / weight_levels()
+        self.after_gelu = after_gelu
+        self.gain = nn.Buffer(1 / smoothing)
+        self.shift = nn.Buffer(-centre / smoothing)
+        self.levels = nn.Buffer((smoothed / steps).round().to(torch.int8).contiguous())
+        self.steps = nn.Buffer(steps)
+        self.offset = nn.Buffer(weight @ centre + (0 if layer.bias is None else layer.bias.detach()))
+        self.input_step = nn.Buffer(torch.tensor(1 / 255 if after_gelu else 1 / 127))
+        self.input_zero = nn.Buffer(torch.tensor(0, dtype=torch.uint8 if after_gelu else torch.int8))
+        self.weight_zero = nn.Buffer(torch.zeros(len(steps), dtype=torch.int8))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x * self.gain + self.shift
+        peak = (x if self.after_gelu else x.abs()).amax(-1, keepdim=True) + 1e-12
+        x = _onnx_op("QuantizeLinear", [x * (1 / peak), self.input_step, self.input_zero], self.input_zero.dtype)
+        x = _onnx_op("DequantizeLinear", [x, self.input_step, self.input_zero], torch.float32)
+        weight = _onnx_op("DequantizeLinear", [self.levels, self.steps, self.weight_zero], torch.float32, axis=1)
+        return (x @ weight) * peak + self.offset
+
+
+class PolynomialGELU(nn.Module):
+    """GELU to within 0.004, less than the 8-bit rounding that follows it, at a third of the cost."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A minimax fit of the normal distribution function, which reaches exactly 0 and 1 at the clamp.
+        t = x.clamp(-3.125, 3.125)
+        s = t * t
+        return x * ((((s * -1.47247154e-4 + 4.37963103e-3) * s - 5.18699092e-2) * s + 0.386002517) * t + 0.5)
+
+
+def _observe(model: nn.Module, layers: dict[str, nn.Linear], batches: Iterable[Any]) -> dict[str, Range]:
+    ranges: dict[str, Range] = {}
+
+    def record(name: str, x: Tensor) -> None:
+        low, high = x.flatten(0, -2).aminmax(dim=0)
+        old_low, old_high = ranges.get(name, (low, high))
+        ranges[name] = torch.minimum(low, old_low), torch.maximum(high, old_high)
+
+    hooks = [
+        layer.register_forward_pre_hook(lambda _, inputs, name=name: record(name, inputs[0]))  # type: ignore[misc]
+        for name, layer in layers.items()
+    ]
+    with torch.no_grad():
+        for batch in batches:
+            model(batch)
+    for hook in hooks:
+        hook.remove()
+    return ranges
+
+
+def _expected_range(model: nn.Module, name: str, layer: nn.Linear) -> Range:
+    """With no data, the gain and shift of the norm before a layer tell most of what there is to know."""
+    norm_name = name.replace("attn.qkv", "norm1").replace("mlp.fc1", "norm2").replace("reduction", "norm")
+    norm = dict(model.named_modules()).get(norm_name)
+    if type(norm) is nn.LayerNorm and norm.bias is not None:
+        return (norm.bias - norm.weight.abs()).detach(), (norm.bias + norm.weight.abs()).detach()
+    return -torch.ones(layer.in_features), torch.ones(layer.in_features)
+
+
+def quantize_(model: nn.Module, calibration: Iterable[Tensor] | None = None) -> None:
+    """Swaps the blocks' linear layers, but for CPSA's, which are too small to gain."""
+    layers = {}
+    for name, layer in model.named_modules():
+        parent, _, role = name.rpartition(".")
+        if role in ("qkv", "proj", "fc1", "fc2", "reduction") and type(layer) is nn.Linear:
+            if not isinstance(model.get_submodule(parent), CPSA):
+                layers[name] = layer
+    ranges = _observe(model, layers, calibration or ())
+    for name, layer in layers.items():
+        after_gelu = name.endswith("fc2") and type(model.get_submodule(name[:-3] + "act")) is nn.GELU
+        if after_gelu:
+            model.set_submodule(name[:-3] + "act", PolynomialGELU())
+        model.set_submodule(name, Int8Linear(layer, ranges.get(name) or _expected_range(model, name, layer), after_gelu))
