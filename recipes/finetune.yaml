@@ -1,0 +1,24 @@
+# Fine-tunes on a folder with train/<class>/ and validation/<class>/. Pass --data-dir and --num-classes.
+model: cat_small
+pretrained: true
+drop_path: 0.1
+epochs: 10
+batch_size: 32
+checkpoint_hist: 1
+
+opt: adamw
+opt_kwargs: {fused: true}
+weight_decay: 0.05
+clip_grad: 5.0
+lr: 2.0e-4
+layer_decay: 0.9
+sched: cosine
+sched_on_updates: true
+warmup_epochs: 0.2
+warmup_lr: 1.0e-6
+min_lr: 1.0e-6
+
+scale: [0.6, 1.0]
+color_jitter: 0.0
+smoothing: 0.1
+train_interpolation: bicubic
