@@ -28,7 +28,10 @@ def _work(kind: str, name: str, images: torch.Tensor) -> str:
 
 def eager(checkout: Path, seconds: float) -> Iterator[Result]:
     cases = [(name, _images(batch)) for name in CATS for batch in (1, 8)]
-    cases += [("cat_small", _images(*shape)) for shape in ((1, 32, 32), (19, 64, 64), (1, 97, 130), (3, 300, 451), (1, 896, 1344))]
+    cases += [
+        ("cat_small", _images(*shape))
+        for shape in ((1, 32, 32), (19, 64, 64), (1, 97, 130), (3, 300, 451), (1, 896, 1344))
+    ]
     for name, images in cases:
         peer = (peers.authors_classifier if images.shape[2] == 224 else peers.authors_backbone)(checkout, name)
         models = {"authors": peer, "timm-cat": peers.our_cat(peer, name)}
@@ -48,7 +51,9 @@ def optimized(checkout: Path, seconds: float) -> Iterator[Result]:
             for engine, run in peers.engines(peer, images, Path(folder)).items():
                 contenders[f"authors, {engine}"] = Contender(run, None if "int8" in engine else "float32")
         for precision in ("float32", "bfloat16", "int8"):
-            contenders[f"timm-cat {precision}"] = Contender(inference(optimize(ours, images, precision), images), precision)
+            contenders[f"timm-cat {precision}"] = Contender(
+                inference(optimize(ours, images, precision), images), precision
+            )
         yield from race(_work("optimize", name, images), contenders, len(images), 3 * seconds)
 
 
@@ -77,10 +82,14 @@ def _dense_run(checkout: Path | None, height: int, width: int) -> Callable[[], A
 
 
 def memory(checkout: Path, seconds: float) -> Iterator[Result]:
-    peaks = {label: peak_memory(_dense_run, path, 896, 1344) for label, path in (("authors", checkout), ("timm-cat", None))}
+    peaks = {
+        label: peak_memory(_dense_run, path, 896, 1344) for label, path in (("authors", checkout), ("timm-cat", None))
+    }
     yield from sizes("Peak memory: cat_small, 896×1344, batch 1", peaks)
     for side in (1024, 2048):
-        yield from sizes(f"Peak memory: cat_small, {side}×{side}, batch 1", {"timm-cat": peak_memory(_dense_run, None, side, side)})
+        yield from sizes(
+            f"Peak memory: cat_small, {side}×{side}, batch 1", {"timm-cat": peak_memory(_dense_run, None, side, side)}
+        )
 
 
 def vits(checkout: Path, seconds: float) -> Iterator[Result]:

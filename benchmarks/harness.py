@@ -70,7 +70,9 @@ def race(work: str, contenders: dict[str, Contender], images: int, seconds: floa
 
 def sizes(work: str, mebibytes: dict[str, float], unit: str = "MiB") -> list[Result]:
     first = next(iter(mebibytes.values()))
-    return announced([Result(work, name, size, unit, ratio=first / max(size, 1e-3)) for name, size in mebibytes.items()])
+    return announced(
+        [Result(work, name, size, unit, ratio=first / max(size, 1e-3)) for name, size in mebibytes.items()]
+    )
 
 
 def announced(results: list[Result]) -> list[Result]:

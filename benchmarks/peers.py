@@ -26,7 +26,9 @@ def _import(path: Path) -> Any:
     spec: Any = importlib.util.spec_from_file_location("authors_cat", path)
     module = importlib.util.module_from_spec(spec)
     sys.modules.update(dict.fromkeys(absent, framework), authors_cat=module)
-    warnings.filterwarnings("ignore", module="authors_cat|torch.functional|timm.models.layers|torch.utils.checkpoint|torch._dynamo")
+    warnings.filterwarnings(
+        "ignore", module="authors_cat|torch.functional|timm.models.layers|torch.utils.checkpoint|torch._dynamo"
+    )
     spec.loader.exec_module(module)
     for name in absent:
         del sys.modules[name]
@@ -61,7 +63,9 @@ def authors_backbone(checkout: Path, name: str, **args: Any) -> nn.Module:
 def our_cat(peer: nn.Module, name: str, **args: Any) -> nn.Module:
     if hasattr(peer, "norm0"):
         args |= {"features_only": True, "stage_norms": True}
-    return timm.create_model(name, pretrained=True, pretrained_cfg_overlay={"state_dict": peer.state_dict()}, **args).eval()
+    return timm.create_model(
+        name, pretrained=True, pretrained_cfg_overlay={"state_dict": peer.state_dict()}, **args
+    ).eval()
 
 
 def vit_peers(name: str) -> tuple[nn.Module, nn.Module, nn.Module]:

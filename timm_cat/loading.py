@@ -70,7 +70,7 @@ def _file_config(checkpoint: Checkpoint, name: str | None, overrides: dict[str, 
     if name:
         variant, args, named = _named_config(name)
         args |= train_args.get("model_kwargs") or {}
-        args |= ({"global_pool": train_args["gp"]} if train_args.get("gp") is not None else {})
+        args |= {"global_pool": train_args["gp"]} if train_args.get("gp") is not None else {}
         args |= read_input_and_classes(checkpoint)
         cfg = {key: named[key] for key in PREPROCESSING_KEYS}
         if "img_size" in (train_args.get("model_kwargs") or {}):
@@ -110,10 +110,16 @@ def _as_name(source: str) -> str | None:
     if path.is_dir():
         return f"local-dir:{source}"
     if path.exists():
-        return f"local-dir:{path.parent}" if path.name == WEIGHT_FILES[0] and path.with_name("config.json").exists() else None
+        return (
+            f"local-dir:{path.parent}"
+            if path.name == WEIGHT_FILES[0] and path.with_name("config.json").exists()
+            else None
+        )
     if source.startswith(("hf-hub:", "hf_hub:", "local-dir:")) or split_model_name_tag(source)[0] in ARCHITECTURES:
         return source
-    raise FileNotFoundError(f"{source}: no such file or folder, nor one of timm-cat's models: {', '.join(ARCHITECTURES)}")
+    raise FileNotFoundError(
+        f"{source}: no such file or folder, nor one of timm-cat's models: {', '.join(ARCHITECTURES)}"
+    )
 
 
 def load_model(
@@ -138,6 +144,8 @@ def load_model(
     preprocessing = {key: overrides.pop(key) for key in PREPROCESSING_KEYS if key in overrides}
     if name := _as_name(source):
         variant, args, cfg = _named_config(name)
+        if model and _named_config(model)[0] != variant:
+            raise ValueError(f"{source} is a {variant}, not a {model}")
         checkpoint = fetch(cfg)
         if "source" not in cfg:
             cfg["label_names"] = imagenet_names() if cfg["num_classes"] == 1000 else None

@@ -12,7 +12,7 @@ Range = tuple[Tensor, Tensor]  # The lowest and highest value of each input chan
 _GELU_MINIMUM = -0.17
 
 
-def weight_levels() -> int:
+def native_weight_levels() -> int:
     """Without VNNI, x86 adds pairs of 8-bit products in 16 bits, which overflow unless the weights have 7."""
     features = torch.backends.cpu.get_cpu_capability()
     return 63 if features.startswith("AVX") and not torch.cpu._is_vnni_supported() else 127
@@ -28,7 +28,7 @@ class Int8Linear(nn.Module):
     It computes only once exported.
     """
 
-    def __init__(self, layer: nn.Linear, seen: Range, after_gelu: bool) -> None:
+    def __init__(self, layer: nn.Linear, seen: Range, after_gelu: bool, weight_levels: int) -> None:
         super().__init__()
         weight, (low, high) = layer.weight.detach().float(), seen
         # GELU's output is one-sided, so it gets all 256 levels from its minimum up.
@@ -37,7 +37,7 @@ class Int8Linear(nn.Module):
         # SmoothQuant (Xiao et al. 2023): a channel's outliers are shared between activations and weights.
         smoothing = (reach / weight.abs().amax(0).clamp(min=1e-5)).sqrt()
         smoothed = (weight * smoothing).T
-        steps = smoothed.abs().amax(0).clamp(min=1e-12) / weight_levels()
+        steps = smoothed.abs().amax(0).clamp(min=1e-12) / weight_levels
         self.after_gelu = after_gelu
         self.gain = nn.Buffer(1 / smoothing)
         self.shift = nn.Buffer(-centre / smoothing)
@@ -96,7 +96,7 @@ def _expected_range(model: nn.Module, name: str, layer: nn.Linear) -> Range:
     return -torch.ones(layer.in_features), torch.ones(layer.in_features)
 
 
-def quantize_(model: nn.Module, calibration: Iterable[Tensor] | None = None) -> None:
+def quantize_(model: nn.Module, weight_levels: int, calibration: Iterable[Tensor] | None = None) -> None:
     """Swaps the blocks' linear layers, but for CPSA's, which are too small to gain."""
     layers = {}
     for name, layer in model.named_modules():
@@ -109,4 +109,5 @@ def quantize_(model: nn.Module, calibration: Iterable[Tensor] | None = None) -> 
         after_gelu = name.endswith("fc2") and type(model.get_submodule(name[:-3] + "act")) is nn.GELU
         if after_gelu:
             model.set_submodule(name[:-3] + "act", PolynomialGELU())
-        model.set_submodule(name, Int8Linear(layer, ranges.get(name) or _expected_range(model, name, layer), after_gelu))
+        seen = ranges.get(name) or _expected_range(model, name, layer)
+        model.set_submodule(name, Int8Linear(layer, seen, after_gelu, weight_levels))

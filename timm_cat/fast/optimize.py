@@ -15,7 +15,7 @@ from ..layers.attention import GroupedAttention
 from ..layers.options import check_choice
 from .agreement import TOLERANCES, as_list, check_agreement
 from .cache import cached, fingerprint
-from .int8 import quantize_, weight_levels
+from .int8 import native_weight_levels, quantize_
 from .onnx_graph import to_onnx
 from .openvino_engine import OpenVINOEngine
 
@@ -73,7 +73,7 @@ def _trace(model: nn.Module, image: Tensor, int8: bool, calibration: list[Tensor
     print(f"timm-cat: tracing the model at {size}; later runs reuse the result ...", file=sys.stderr, flush=True)
     if int8:
         model = copy.deepcopy(model)
-        quantize_(model, calibration)
+        quantize_(model, native_weight_levels(), calibration)
     return to_onnx(model, image)
 
 
@@ -82,11 +82,13 @@ def _openvino_engine(model: nn.Module, example: Tensor, precision: str, calibrat
     probe = torch.randn(1, *example.shape[1:], generator=torch.Generator().manual_seed(0))
     int8 = precision == "int8"
     contents = [*model.parameters(), *model.buffers(), *as_list(model(probe)), *calibration]
-    key = fingerprint(contents, repr(model), probe.shape, int8 and weight_levels())
+    key = fingerprint(contents, repr(model), probe.shape, int8 and native_weight_levels())
     return OpenVINOEngine(cached(key, partial(_trace, model, probe, int8, calibration)), precision)
 
 
-def _on_cpu(model: nn.Module, examples: list[Tensor], precision: str, calibration: Any, returns_tensor: bool) -> Optimized:
+def _on_cpu(
+    model: nn.Module, examples: list[Tensor], precision: str, calibration: Any, returns_tensor: bool
+) -> Optimized:
     if precision != "int8" and not all(map(importlib.util.find_spec, ("openvino", "onnxscript"))):
         logging.getLogger("timm_cat").warning("optimize is running the model eagerly: the `openvino` extra is faster")
         return Optimized(model, getattr(torch, precision), returns_tensor)
@@ -128,7 +130,9 @@ def optimize(
     """
     check_choice("precision", precision, list(TOLERANCES))
     examples = as_list(example)
-    if not examples or not all(isinstance(batch, Tensor) and batch.is_floating_point() and batch.numel() for batch in examples):
+    if not examples or not all(
+        isinstance(batch, Tensor) and batch.is_floating_point() and batch.numel() for batch in examples
+    ):
         raise ValueError("example must be a floating-point batch of at least one image")
     model = inference_copy(model)
     expected = [model(batch.float()) for batch in examples]

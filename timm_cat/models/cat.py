@@ -30,9 +30,7 @@ POOLS = ("avg", "max", "avgmax", "catavgmax", "")
 class Block(nn.Module):
     """Pre-norm attention and MLP, each with a residual connection, on NHWC tokens."""
 
-    def __init__(
-        self, attn: nn.Module, mlp: nn.Module, norm: Callable[[], nn.Module], drop_path: float = 0.0
-    ) -> None:
+    def __init__(self, attn: nn.Module, mlp: nn.Module, norm: Callable[[], nn.Module], drop_path: float = 0.0) -> None:
         super().__init__()
         self.norm1 = norm()
         self.attn = attn

@@ -255,7 +255,12 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "pos_embed": positions,
     }
     for family, positions in (("classic", "learn"), ("sincos", "sincos"))
-    for size, heads, patch, side in (("tiny", 3, 16, 224), ("small", 6, 16, 224), ("base", 12, 16, 224), ("tiny", 3, 4, 32))
+    for size, heads, patch, side in (
+        ("tiny", 3, 16, 224),
+        ("small", 6, 16, 224),
+        ("base", 12, 16, 224),
+        ("tiny", 3, 4, 32),
+    )
 }
 
 

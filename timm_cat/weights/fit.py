@@ -123,7 +123,9 @@ def fit(checkpoint: Checkpoint, model: Any, head: str = "keep", adapt: bool = Tr
             _resize_positions(tensors, model, target, checkpoint.img_size)
             _adapt_stem(tensors, target)
             _start_stage_norms(tensors, target)
-        heads = [{name: t.shape for name, t in state.items() if name.startswith("head.")} for state in (tensors, target)]
+        heads = [
+            {name: t.shape for name, t in state.items() if name.startswith("head.")} for state in (tensors, target)
+        ]
         if head == "new" or (head == "if_fits" and heads[0] != heads[1]):
             _logger.info("Loading no classifier from %s", checkpoint.source)
             tensors = {name: tensor for name, tensor in tensors.items() if name not in heads[0]}

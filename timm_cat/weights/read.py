@@ -34,7 +34,9 @@ class _Ignored:
         pass
 
 
-_NUMPY_NAMES = ["ndarray", "dtype"] + [f"{c}.multiarray.{f}" for c in ("core", "_core") for f in ("scalar", "_reconstruct")]
+_NUMPY_NAMES = ["ndarray", "dtype"] + [
+    f"{c}.multiarray.{f}" for c in ("core", "_core") for f in ("scalar", "_reconstruct")
+]
 _SAFE_GLOBALS: list[Any] = [
     argparse.Namespace,
     (OrderedDict, "yacs.config.CfgNode"),

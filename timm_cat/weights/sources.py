@@ -64,4 +64,6 @@ def fetch(cfg: dict[str, Any], cache_dir: Any = None) -> Checkpoint:
         return read_checkpoint(_file_on_hub(cfg, cache_dir))
     if cfg.get("url"):
         return _read_url(cfg["url"], cache_dir)
-    raise RuntimeError(f"No pretrained weights exist for {cfg['architecture']}. Use `pretrained=False` to start at random.")
+    raise RuntimeError(
+        f"No pretrained weights exist for {cfg['architecture']}. Use `pretrained=False` to start at random."
+    )
