@@ -75,10 +75,13 @@ class CPSA(GroupedAttention):
         windows = windows.to(queries.dtype)
         return self.attend_across_windows(queries, windows, windows)
 
+    def forward_kernel(self, x: Tensor) -> Tensor:
+        return kernels.cpsa(x, self.fold(), self.window_size)
+
     def _forward_folded(self, x: Tensor) -> Tensor:
-        folded = self.fold()
         if self.use_kernels and kernels.covers(x, self.window_size):
-            return kernels.cpsa(x, *folded, self.window_size)
+            return self.forward_kernel(x)
+        folded = self.fold()
         windows = self.group(pad_to_multiple(x, self.window_size))
         mixed = self.mix_folded(windows, folded.query_weight, folded.query_bias)
         return crop_like(self.ungroup(F.linear(mixed, folded.out_weight, folded.out_bias)), x)

@@ -48,15 +48,15 @@ class IPSA(GroupedAttention):
 
     def forward(self, x: Tensor) -> Tensor:
         x = check_tokens(x, self.dim)
-        bias = self.rel_pos.get_bias()
         if not torch.jit.is_scripting():
             if self.use_kernels and self.fused_attn and is_stock(self.qkv, self.attn_drop):
                 if kernels.covers(x, self.window_size, self.dim // self.num_heads):
-                    # A padded token is zero, so its query, key and value are the layer's bias.
-                    mixed = kernels.ipsa(self.qkv(x), self.qkv.bias, bias[0], self.window_size)
-                    return self.proj_drop(self.proj(mixed))
-        mixed = self.attend_in_windows(self.qkv(pad_to_multiple(x, self.window_size)), bias)
+                    return self.proj_drop(self.forward_kernel(x))
+        mixed = self.attend_in_windows(self.qkv(pad_to_multiple(x, self.window_size)), self.rel_pos.get_bias())
         return self.proj_drop(self.proj(crop_like(mixed, x)))
+
+    def forward_kernel(self, x: Tensor) -> Tensor:
+        return self.proj(kernels.ipsa(self.qkv(x), self.qkv.bias, self.rel_pos.get_bias()[0], self.window_size))
 
 
 register_stock(IPSA)
