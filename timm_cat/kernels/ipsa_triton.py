@@ -141,5 +141,7 @@ def backward(grad: Tensor, qkv: Tensor, qkv_bias: Tensor, bias: Tensor, p: int, 
     shares = min(windows, triton.cdiv(_BACKWARD_PROGRAMS, heads))
     grad_qkv = torch.empty_like(qkv)
     sums = [tensor.new_zeros(shares, *tensor.shape, dtype=torch.float32) for tensor in (qkv_bias, bias)]
-    backward_kernel[(shares * heads,)](grad, qkv, qkv_bias, bias, grad_qkv, *sums, windows, **settings(qkv, heads, p, q))
+    backward_kernel[(shares * heads,)](
+        grad, qkv, qkv_bias, bias, grad_qkv, *sums, windows, **settings(qkv, heads, p, q)
+    )
     return [grad_qkv, sums[0].sum(0).to(qkv_bias.dtype), sums[1].sum(0).to(bias.dtype)]

@@ -10,7 +10,9 @@ from torch import Tensor
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) and x.dtype != torch.float64 else x.dtype
+    return (
+        torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) and x.dtype != torch.float64 else x.dtype
+    )
 
 
 def _define(name: str, output_like: Callable[[Tensor], Tensor]) -> Any:

@@ -17,7 +17,9 @@ def _results(layer: Any, forward: Callable[[Tensor], Tensor], x: Tensor, grad: T
     inputs = {"the input": x.detach().requires_grad_(), **dict(layer.named_parameters())}
     out = forward(inputs["the input"])
     gradients = torch.autograd.grad(out, list(inputs.values()), grad.to(out))
-    return {"the output": out.detach()} | {f"the gradient of {name}": g for name, g in zip(inputs, gradients, strict=True)}
+    return {"the output": out.detach()} | {
+        f"the gradient of {name}": g for name, g in zip(inputs, gradients, strict=True)
+    }
 
 
 def compare_with_plain_path(layer: Any, shape: tuple[int, ...], device: Any, dtype: torch.dtype, seed: int = 0) -> None:

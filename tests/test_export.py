@@ -1,0 +1,68 @@
+import json
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+
+from timm_cat import export, export_onnx, load_model
+from timm_cat.fast.agreement import check_agreement
+
+from .support import GOLDEN, ROOT, close, golden, mini
+
+SHAPES = [(batch, 3, *size) for batch in (1, 3) for size in ((224, 224), (97, 130), (512, 384), (1, 1))]
+
+
+def runner(path):
+    session = onnxruntime.InferenceSession(path)
+    return lambda images: [torch.from_numpy(output) for output in session.run(None, {"images": images.numpy()})]
+
+
+@torch.no_grad()
+def test_one_file_serves_every_size(cli, tmp_path):
+    path = tmp_path / "cat.onnx"
+    assert cli("export", GOLDEN, path)[0] == 0
+    onnx.checker.check_model(path, full_check=True)
+    run, model = runner(path), load_model(GOLDEN)
+    close(run(golden()["classify/input"])[0], golden()["classify/logits"])
+    for images in map(torch.randn, SHAPES):
+        close(run(images)[0], model(images))
+    metadata = {entry.key: json.loads(entry.value) for entry in onnx.load(path).metadata_props}
+    assert metadata["preprocessing"]["crop_pct"] == 0.875 and len(metadata["labels"]) == 10
+    assert str(ROOT).encode() not in path.read_bytes()
+    assert "--force" in cli("export", GOLDEN, path)[2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "precision", "args"),
+    [
+        ("vit", "float32", {"patch_size": 16}),
+        ("sincos", "float16", {"patch_size": (16, 8), "patch_norm": True, "global_pool": "avg"}),
+        ("vit", "int8", {"patch_size": 16}),
+        ("cat", "float32", {"features_only": True, "stage_norms": True}),
+        ("cat", "float16", {"depths": (1,), "num_heads": 2}),
+        ("cat", "int8", {"depths": (1,), "num_heads": 2}),
+    ],
+)
+@torch.no_grad()
+def test_families_and_precisions(kind, precision, args, tmp_path):
+    model = mini(kind, **args)
+    export_onnx(model, tmp_path / "m.onnx", precision)
+    stored = {
+        onnx.helper.tensor_dtype_to_np_dtype(t.data_type).name for t in onnx.load(tmp_path / "m.onnx").graph.initializer
+    }
+    assert precision in stored
+    run = runner(tmp_path / "m.onnx")
+    for images in map(torch.randn, SHAPES[1:6]):
+        check_agreement(run(images), model(images), precision, "The file")
+
+
+def test_a_file_that_disagrees_is_not_written(tmp_path, monkeypatch):
+    def of_other_weights(model, *args, trace=export.to_onnx, **options):
+        model.model.head.bias += 1
+        return trace(model, *args, **options)
+
+    monkeypatch.setattr(export, "to_onnx", of_other_weights)
+    with pytest.raises(RuntimeError, match="disagrees"):
+        export_onnx(mini("vit", depth=1), tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,101 @@
+import copy
+import importlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from timm_cat import load_model, optimize
+from timm_cat.fast.agreement import check_agreement
+from timm_cat.fast.cache import cache_folder
+from timm_cat.fast.int8 import PolynomialGELU
+
+from .support import GOLDEN, close, golden, mini, photo, python
+
+optimize_module = importlib.import_module("timm_cat.fast.optimize")
+
+
+def test_golden_logits_at_any_batch_and_size_from_several_threads():
+    model, images = load_model(GOLDEN).train(), golden()["classify/input"]
+    before = copy.deepcopy(model.state_dict())
+    fast = optimize(model, images)
+    assert list(fast.engines) == [(3, 224, 224)] and model.training
+    close(model.state_dict(), before, 0)
+    close(fast(images), golden()["classify/logits"])
+    batches = [
+        torch.randn(shape) for shape in 2 * [(1, 3, 224, 224), (5, 3, 224, 224), (2, 3, 50, 70), (0, 3, 224, 224)]
+    ]
+    with ThreadPoolExecutor(4) as pool:
+        close(list(pool.map(fast, batches)), [model.eval()(batch) for batch in batches])
+    with pytest.raises(ValueError, match="3 channels"):
+        fast(torch.randn(1, 1, 224, 224))
+
+
+def test_golden_features():
+    images = golden()["dense_97x130/input"]
+    fast = optimize(load_model(GOLDEN, features_only=True), images)
+    close(fast(images), [golden()[f"dense_97x130/stage{i}"] for i in range(4)])
+
+
+@pytest.mark.parametrize("kind", ["cat", "sincos"])
+def test_lower_precisions(kind):
+    model, (example, images) = mini(kind), torch.randn(2, 4, 3, 40, 60)
+    for precision in ("bfloat16", "float16", "int8"):
+        fast = optimize(model, example, precision, calibration=[(torch.randn(4, 3, 40, 60), None)])
+        check_agreement(fast(images), model(images), precision, precision)
+    assert not torch.allclose(fast(images), model(images), atol=1e-4)
+
+
+def test_the_cache_serves_only_the_same_model(capsys):
+    model, images = mini("vit", depth=1), torch.randn(1, 3, 16, 16)
+
+    def traces():
+        close(optimize(model, images)(images), model(images))
+        return "tracing" in capsys.readouterr().err
+
+    assert traces() and not traces()
+    model.head.bias.data[0] += 1e-6
+    assert traces()
+    model.global_pool = "avg"
+    assert traces()
+    for entry in cache_folder().glob("*.graph"):
+        entry.write_bytes(entry.read_bytes()[:-9])
+    assert traces() and not traces()
+
+
+def test_a_wrong_engine_raises(monkeypatch):
+    monkeypatch.setattr(optimize_module, "_openvino_engine", lambda *args: lambda x: torch.zeros(len(x), 10))
+    with pytest.raises(RuntimeError, match="disagrees with the original"):
+        optimize(mini(), torch.randn(1, 3, 20, 20))
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"precision": "int4"}, "precision"),
+        ({"example": torch.zeros(0, 3, 8, 8)}, "example"),
+        ({"calibration": []}, "no images"),
+    ],
+)
+def test_bad_arguments(args, message):
+    with pytest.raises(ValueError, match=message):
+        optimize(mini(), **{"example": torch.randn(1, 3, 8, 8), "precision": "int8"} | args)
+
+
+def test_the_polynomial_is_close_to_gelu():
+    x = torch.linspace(-30, 30, 60001)
+    close(PolynomialGELU()(x), torch.nn.functional.gelu(x), 0.004)
+
+
+def test_predict_with_a_precision(cli, tmp_path):
+    torch.save(mini(depths=(1,), num_heads=1).state_dict(), tmp_path / "w.pth")
+    photo().save(tmp_path / "a.png")
+    command = ["predict", tmp_path / "a.png", "--checkpoint", tmp_path / "w.pth", "--json"]
+    plain, fast = (json.loads(cli(*command, *extra)[1])[0]["predictions"][0] for extra in ([], ["--precision", "int8"]))
+    assert fast["index"] == plain["index"] and 0 < abs(fast["probability"] - plain["probability"]) < 0.02
+
+
+def test_openvino_is_imported_without_its_telemetry():
+    script = "import sys, timm_cat.extras as e; e.require_openvino(); print(*sys.modules)"
+    assert not any(name.startswith("openvino_telemetry") for name in python("-c", script).stdout.split())
