@@ -35,7 +35,7 @@ def _import(path: Path) -> Any:
     return module
 
 
-def _dense_random(model: nn.Module) -> nn.Module:
+def dense_random(model: nn.Module) -> nn.Module:
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.01)
@@ -48,7 +48,7 @@ def authors_classifier(checkout: Path, name: str, checkpointing: bool = False, *
     if not checkpointing:
         module.checkpoint = types.SimpleNamespace(checkpoint=lambda block, x: block(x))
     torch.manual_seed(0)
-    return _dense_random(module.CAT(ape=True, **cat.ARCHITECTURES[name] | args))
+    return dense_random(module.CAT(ape=True, **cat.ARCHITECTURES[name] | args))
 
 
 def authors_backbone(checkout: Path, name: str, **args: Any) -> nn.Module:
@@ -56,7 +56,7 @@ def authors_backbone(checkout: Path, name: str, **args: Any) -> nn.Module:
     module.PatchProjection = module.PatchMerging  # The former crashes on an odd-sized map.
     torch.manual_seed(0)
     backbone = module.CAT(ape=True, **cat.ARCHITECTURES[name] | args)
-    _dense_random(backbone)  # Their `eval` returns None.
+    dense_random(backbone)  # Their `eval` returns None.
     return backbone
 
 
@@ -73,7 +73,7 @@ def vit_peers(name: str) -> tuple[nn.Module, nn.Module, nn.Module]:
     args = {key: value for key, value in vit.ARCHITECTURES[name].items() if key != "pos_embed"}
     dim, heads = args["embed_dim"], args["num_heads"]
     sizes = {"image_size": args["img_size"], "patch_size": args["patch_size"], "num_classes": 1000}
-    peer = _dense_random(require("vit_pytorch", "bench").ViT(dim=dim, depth=12, heads=heads, mlp_dim=4 * dim, **sizes))
+    peer = dense_random(require("vit_pytorch", "bench").ViT(dim=dim, depth=12, heads=heads, mlp_dim=4 * dim, **sizes))
     ours = timm.create_model(name, patch_norm=True).eval()
     ours.load_state_dict(peer.state_dict())
     return peer, timm.models.VisionTransformer(**args).eval(), ours

@@ -7,7 +7,6 @@ import sys
 from functools import cache
 from pathlib import Path
 
-import skimage.data
 import timm
 import torch
 from PIL import Image
@@ -97,6 +96,8 @@ def golden_state():
 
 
 def photo(name="chelsea"):
+    import skimage.data  # Not at the top: the GPU tests need only pytest.
+
     return Image.fromarray(getattr(skimage.data, name)()).convert("RGB")
 
 

@@ -1,0 +1,28 @@
+from collections import Counter
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Counts the launches of each Triton kernel."""
+    pytest.importorskip("triton")
+    from timm_cat.kernels import cpsa_triton, ipsa_triton
+
+    counts = Counter()
+    for kind, module in (("ipsa", ipsa_triton), ("cpsa", cpsa_triton)):
+        for name in (name for name in vars(module) if name.endswith("_kernel")):
+
+            def counted(*args, run=getattr(module, name).run, label=f"{kind}.{name}", **kwargs):
+                counts[label] += 1
+                return run(*args, **kwargs)
+
+            monkeypatch.setattr(getattr(module, name), "run", counted)
+    return counts
