@@ -18,11 +18,11 @@ def launches(monkeypatch):
 
     counts = Counter()
     for kind, module in (("ipsa", ipsa_triton), ("cpsa", cpsa_triton)):
-        for name in (name for name in vars(module) if name.endswith("_kernel")):
+        for name, kernel in ((name, kernel) for name, kernel in vars(module).items() if name.endswith("_kernel")):
 
-            def counted(*args, run=getattr(module, name).run, label=f"{kind}.{name}", **kwargs):
+            def counted(*args, run=kernel.run, label=f"{kind}.{name}", **kwargs):
                 counts[label] += 1
                 return run(*args, **kwargs)
 
-            monkeypatch.setattr(getattr(module, name), "run", counted)
+            monkeypatch.setattr(kernel, "run", counted)
     return counts

@@ -16,7 +16,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 
 def _define(name: str, output_like: Callable[[Tensor], Tensor]) -> Any:
-    """The operator `timm_cat::<name>(tensors, p, q)`, and its backward. The tokens come first, and p×q is the window."""
+    """`timm_cat::<name>(tensors, p, q)` and its backward. The tokens come first, and p×q is the window."""
 
     def launch(direction: str, tensors: list[Tensor], p: int, q: int) -> Any:
         module = importlib.import_module(f"{__package__}.{name}_triton")
