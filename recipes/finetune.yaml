@@ -11,14 +11,14 @@ opt_kwargs: {fused: true}
 weight_decay: 0.05
 clip_grad: 5.0
 lr: 2.0e-4
-layer_decay: 0.9
 sched: cosine
 sched_on_updates: true
 warmup_epochs: 0.2
 warmup_lr: 1.0e-6
 min_lr: 1.0e-6
 
-scale: [0.6, 1.0]
+scale: [0.75, 1.0]
+ratio: [0.9, 1.1]
 color_jitter: 0.0
 smoothing: 0.1
 train_interpolation: bicubic

@@ -29,7 +29,7 @@ def dense(model):
     """Moves every weight off its start, where zeros and ones would hide faults."""
     with torch.no_grad():
         for parameter in model.parameters():
-            scale = 0.5 * parameter[0].numel() ** -0.5 if parameter.dim() == 2 else 0.1
+            scale = 0.5 * parameter.shape[1] ** -0.5 if parameter.dim() == 2 else 0.1
             parameter.add_(torch.randn_like(parameter), alpha=scale)
     return model.eval()
 

@@ -77,7 +77,7 @@ def test_a_pickle_is_not_run(refused, tmp_path, archive):
 
 
 @pytest.mark.parametrize("kind", ["cat", "sincos"])
-@pytest.mark.parametrize("claim", [{"embed_dim": 2**20}, {"img_size": 10**6}, {"patch_size": 4096, "in_chans": 10**6}])
+@pytest.mark.parametrize("claim", [{"embed_dim": 2**20}, {"img_size": 10**6}, {"patch_size": 1024, "in_chans": 4000}])
 def test_a_config_that_claims_a_huge_model(refused, tmp_path, kind, claim):
     save_model(mini(kind), folder := tmp_path / "huge")
     config = json.loads((folder / "config.json").read_text())

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timm.data import resolve_model_data_config
 from torch import Tensor, nn
 
 from .extras import require
@@ -17,6 +16,7 @@ from .fast.optimize import inference_copy
 from .files import refuse_to_overwrite, staged
 from .labels import class_names
 from .layers.options import check_choice
+from .preprocessing import data_config
 
 PRECISIONS = ("float32", "float16", "int8")
 
@@ -63,7 +63,7 @@ def export_onnx(model: Any, path: str | os.PathLike[str], precision: str = "floa
 
     with staged(target) as new:
         model = inference_copy(model).cpu()
-        config = resolve_model_data_config(model)
+        config = data_config(model)
         channels, *size = config["input_size"]
         generator = torch.Generator().manual_seed(0)
         shapes = ((1, *size), (3, 97, 130), (2, 20, 3))

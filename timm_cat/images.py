@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageOps
-from timm.data import create_transform, resolve_model_data_config
+from timm.data import create_transform
 from torch import Tensor
+
+from .preprocessing import data_config
 
 # HEIC needs a Pillow plugin. It is listed so that a phone's photos are reported as unreadable, not passed over.
 SUFFIXES = frozenset(".jpg .jpeg .jpe .jfif .png .webp .avif .gif .bmp .tif .tiff .ppm .pgm .jp2 .heic .heif".split())
@@ -47,7 +49,7 @@ class Preprocessor:
     """Reads an image file and prepares it as the model's cfg says."""
 
     def __init__(self, model: Any) -> None:
-        self.config = resolve_model_data_config(model)
+        self.config = data_config(model)
         channels, *size = self.config["input_size"]
         if channels not in _MODES:
             raise ValueError(f"The model takes {channels} channels, and photos have 1 or 3")

@@ -9,10 +9,11 @@ from timm.models import get_pretrained_cfg, split_model_name_tag
 from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
 
 from .labels import Labels, imagenet_names, read_labels
-from .layers.options import check_choice, pair, spread
+from .layers.options import MAX_CHANNELS, check_choice, integer, pair
 from .layers.patches import patch_grid
 from .models import cat, vit
 from .models.build import create
+from .preprocessing import PREPROCESSING_KEYS, checked_preprocessing
 from .weights import official
 from .weights.architecture import read_architecture, read_input_and_classes
 from .weights.checkpoint import Checkpoint, blaming
@@ -21,7 +22,6 @@ from .weights.read import read_checkpoint
 from .weights.sources import WEIGHT_FILES, fetch
 
 ARCHITECTURES = cat.ARCHITECTURES | vit.ARCHITECTURES
-PREPROCESSING_KEYS = ("input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
 
 Config = tuple[str, dict[str, Any], dict[str, Any]]  # A variant, its model arguments and its pretrained cfg.
 
@@ -89,21 +89,6 @@ def _file_config(checkpoint: Checkpoint, name: str | None, overrides: dict[str, 
     return variant, args, cfg
 
 
-def _checked_preprocessing(cfg: dict[str, Any], channels: int) -> dict[str, Any]:
-    cfg = timm.models.PretrainedCfg(**cfg).to_dict()
-    cfg["input_size"] = (channels, *pair("input_size", cfg["input_size"][-2:]))
-    for key in ("mean", "std"):
-        values = cfg[key]
-        if isinstance(values, list | tuple) and len(values) != channels:
-            values = sum(values) / len(values)  # As timm's data loader does.
-        cfg[key] = tuple(float(value) for value in spread(key, values, channels))
-    if not (0.1 <= cfg["crop_pct"] <= 10 and all(value > 0 for value in cfg["std"])):
-        raise ValueError(f"crop_pct must be from 0.1 to 10 and std positive, got {cfg['crop_pct']} and {cfg['std']}")
-    check_choice("crop_mode", cfg["crop_mode"], ("center", "squash", "border"))
-    check_choice("interpolation", cfg["interpolation"], ("bicubic", "bilinear", "nearest", "lanczos", "box", "hamming"))
-    return cfg
-
-
 def _as_name(source: str) -> str | None:
     """What `timm.create_model` would call the source, or None for a lone file."""
     path = Path(source)
@@ -165,7 +150,8 @@ def load_model(
             args.setdefault("sincos_grid", patch_grid(args["img_size"], args["patch_size"]))
         if "img_size" in overrides:
             cfg["input_size"] = pair("img_size", overrides["img_size"])
-        cfg = _checked_preprocessing(cfg | preprocessing, (args | overrides).get("in_chans", 3))
+        channels = integer("in_chans", (args | overrides).get("in_chans", 3), most=MAX_CHANNELS)
+        cfg |= checked_preprocessing(cfg | preprocessing, channels)
     loaded = create(cls, variant, args, checkpoint, cfg, {"input_size": cfg["input_size"]}, **overrides)
     if labels is not None:
         loaded.forget_class_names()

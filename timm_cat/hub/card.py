@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from ..loading import PREPROCESSING_KEYS
+from ..preprocessing import PREPROCESSING_KEYS
 
 _FAMILIES = {
     "cat": "A Cross Attention Transformer ([Lin et al. 2021](https://arxiv.org/abs/2106.05786))",

@@ -3,10 +3,9 @@
 import json
 from typing import Any
 
-from timm.data import resolve_model_data_config
-
 from ..labels import class_names
 from ..models import CAT, ClassicViT
+from ..preprocessing import data_config
 
 # Not the architecture's business. transformers passes `num_classes` itself, and fails if it is here too.
 _LEFT_OUT = ("num_classes", "use_kernels", "device", "dtype")
@@ -28,7 +27,7 @@ def hub_config(model: Any) -> dict[str, Any]:
     if not isinstance(model, CAT | ClassicViT) or not hasattr(model, "pretrained_cfg"):
         raise ValueError(f"Expected a whole model from timm.create_model or load_model, got a {type(model).__name__}")
     cfg = model.pretrained_cfg
-    preprocessing = resolve_model_data_config(model)
+    preprocessing = data_config(model)
     return {
         "architecture": cfg["architecture"],
         "num_classes": model.num_classes,

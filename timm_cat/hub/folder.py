@@ -15,6 +15,7 @@ from ..fast.agreement import check_agreement
 from ..files import refuse_to_overwrite, staged
 from ..loading import load_model
 from ..modes import evaluating
+from ..preprocessing import data_config
 from ..weights.read import CHECKSUM_KEY, checksum
 from .card import model_card
 from .config import hub_config
@@ -36,7 +37,7 @@ def _write_weights(model: Any, folder: Path) -> None:
 
 @torch.no_grad()
 def _probe(model: Any) -> Tensor:
-    images = torch.randn(1, *model.pretrained_cfg["input_size"], generator=torch.Generator().manual_seed(0))
+    images = torch.randn(1, *data_config(model)["input_size"], generator=torch.Generator().manual_seed(0))
     with evaluating(model):
         return model(images.to(next(model.parameters())))
 

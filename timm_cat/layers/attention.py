@@ -60,7 +60,11 @@ class GroupedAttention(nn.Module):
         self.proj_drop = nn.Dropout(proj_drop)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.fused_attn:
+        fused = self.fused_attn
+        if not torch.jit.is_scripting():
+            # Under torch.func the fused operator cannot see that the bias needs a gradient, and fails.
+            fused = fused and not torch._C._are_functorch_transforms_active()
+        if fused:
             return attend_fused(q, k, v, bias, self.scale, self.attn_drop.p if self.attn_drop.training else 0.0)
         scores = (q * self.scale) @ k.transpose(-2, -1)
         if bias is not None:

@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from typing import Any
 
 MAX_IMG_SIZE = 4096
+MAX_CHANNELS = 4096
 MAX_DEPTH = 256
 MAX_WINDOW = 64
 

@@ -10,7 +10,7 @@ from timm.models.swin_transformer import PatchMerging as SwinPatchMerging
 from torch import Tensor, nn
 
 from .guards import is_stock, runs_eagerly_on_cpu
-from .options import integer, pair
+from .options import MAX_CHANNELS, integer, pair
 from .projection import project_normalised
 from .shapes import ceil_div, check_images, pad_to_multiple
 
@@ -49,7 +49,7 @@ class PaddedPatchEmbed(PatchEmbed):
         **options: Any,
     ) -> None:
         dd: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.in_chans = integer("in_chans", in_chans)
+        self.in_chans = integer("in_chans", in_chans, most=MAX_CHANNELS)
         patch_size = pair("patch_size", patch_size)
         options.update(strict_img_size=False, dynamic_img_pad=True, output_fmt="NHWC")
         super().__init__(img_size, patch_size, in_chans, embed_dim, norm_layer, **options, **dd)

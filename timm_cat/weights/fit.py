@@ -15,6 +15,8 @@ from .checkpoint import Checkpoint, Tensors, blaming, listed, shape_of
 
 _logger = logging.getLogger("timm_cat")
 STEM = "patch_embed.proj.weight"
+# How many values a model may have beyond its checkpoint's: a new head, a larger table, identity blocks.
+MAX_GROWTH = 1 << 28
 
 
 def is_foreign(tensors: Tensors) -> bool:
@@ -118,6 +120,10 @@ def fit(checkpoint: Checkpoint, model: Any, head: str = "keep", adapt: bool = Tr
     """
     target = model.state_dict()
     with blaming(checkpoint.source):
+        held = sum(tensor.numel() for tensor in checkpoint.tensors.values())
+        claimed = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
+        if claimed > held + MAX_GROWTH:
+            raise ValueError(f"it holds {held:,} values, far fewer than the {claimed:,} of the model asked for")
         tensors = _convert(checkpoint, model, target)
         if adapt:
             _resize_positions(tensors, model, target, checkpoint.img_size)
