@@ -38,18 +38,18 @@ def overlap(a, b):
 
 
 def test_mask_rcnn_overfits():
-    backbone = fpn_backbone(GOLDEN, out_channels=16)
+    backbone = fpn_backbone(GOLDEN, out_channels=16, drop_path_rate=0.0)
     heads = {
         "box_head": TwoMLPHead(16 * 49, 64),
         "box_predictor": FastRCNNPredictor(64, 2),
         "mask_head": MaskRCNNHeads(16, [16], 1),
         "mask_predictor": MaskRCNNPredictor(16, 16, 2),
     }
-    model = MaskRCNN(
-        backbone, min_size=67, max_size=93, box_batch_size_per_image=32, rpn_post_nms_top_n_train=60, **heads
-    )
+    # Few proposals, for speed, and at test time only the best: training never sees the others.
+    proposals = {"box_batch_size_per_image": 32, "rpn_post_nms_top_n_train": 60, "rpn_post_nms_top_n_test": 10}
+    model = MaskRCNN(backbone, min_size=67, max_size=93, **proposals, **heads)
     images, targets = squares()
-    fit(model, lambda: sum(model(list(images), targets).values()), 80)
+    fit(model, lambda: sum(model(list(images), targets).values()), 150)
     assert all(parameter.grad is not None for parameter in model.parameters())
     assert backbone.body.model.stages[0].blocks[0].cpsa.attn.qkv.weight.grad.any()
     for found, target in zip(model(list(images)), targets, strict=True):

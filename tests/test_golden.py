@@ -51,7 +51,8 @@ def test_gradients(load, checkpointing):
     assert len(expected) == 12
     for name, gradient in expected.items():
         actual = model.get_parameter(official._rename(name, 4)).grad
-        close(actual, gradient, 1e-4 * min(1.0, gradient.abs().max().item()))
+        # Relative for small gradients, down to rounding noise: LayerNorm makes that of CPSA's output bias zero.
+        close(actual, gradient, 1e-4 * gradient.abs().max().clamp(1e-3, 1).item())
 
 
 @pytest.mark.parametrize("size", ["40x24", "97x130"])

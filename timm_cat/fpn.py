@@ -10,7 +10,6 @@ from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastL
 
 from .layers.options import check_choice, integer
 from .loading import load_model
-from .models import CAT
 
 
 class PyramidBackbone(nn.Module):
@@ -64,8 +63,11 @@ def fpn_backbone(
     indices, extra = (4, LastLevelMaxPool()) if detector == "rcnn" else (3, LastLevelP6P7(width, width))
     if not pretrained and not timm.is_model(os.fspath(source)):
         raise ValueError(f"With pretrained=False the source must be a model name, got {source!r}")
-    args = {"features_only": True, "out_indices": indices, "stage_norms": True} | model_args
-    body = load_model(source, **args) if pretrained else timm.create_model(os.fspath(source), **args)
-    if not isinstance(body.model, CAT):
-        raise ValueError(f"A feature pyramid needs a CAT, and {source} is not one")
+    args: dict[str, Any] = {"features_only": True, "out_indices": indices, "stage_norms": True} | model_args
+    try:
+        body = load_model(source, **args) if pretrained else timm.create_model(os.fspath(source), **args)
+    except TypeError as error:
+        if "stage_norms" in str(error):
+            raise ValueError(f"A feature pyramid needs a CAT, and {source} is not one") from error
+        raise
     return PyramidBackbone(body, width, extra, frozen_stages)

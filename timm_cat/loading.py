@@ -52,7 +52,7 @@ def _nearest_variant(family: str, args: dict[str, Any]) -> str:
     """Any variant can build any architecture of its family; the closest makes the truest name."""
 
     def likeness(variant: str) -> list[bool]:
-        known = {"pos_embed": "learn", "patch_size": 4} | ARCHITECTURES[variant]
+        known: dict[str, Any] = {"pos_embed": "learn", "patch_size": 4} | ARCHITECTURES[variant]
         return [
             known["pos_embed"] == args["pos_embed"],
             pair("patch_size", known["patch_size"]) == pair("patch_size", args["patch_size"]),

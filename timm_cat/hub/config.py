@@ -26,7 +26,7 @@ def _model_args(model: Any) -> dict[str, Any]:
 def hub_config(model: Any) -> dict[str, Any]:
     if not isinstance(model, CAT | ClassicViT) or not hasattr(model, "pretrained_cfg"):
         raise ValueError(f"Expected a whole model from timm.create_model or load_model, got a {type(model).__name__}")
-    cfg = model.pretrained_cfg
+    cfg: Any = model.pretrained_cfg
     preprocessing = data_config(model)
     return {
         "architecture": cfg["architecture"],

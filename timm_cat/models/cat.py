@@ -70,7 +70,7 @@ class Stage(nn.Module):
         if self.downsample is not None:
             x = self.downsample(x.permute(0, 2, 3, 1))
         if self.grad_checkpointing and not torch.jit.is_scripting():
-            x = checkpoint_seq([block for cab in self.blocks for block in cab.children()], x)
+            x = checkpoint_seq(self.blocks, x, flatten=True)
         else:
             x = self.blocks(x)
         return x.permute(0, 3, 1, 2)

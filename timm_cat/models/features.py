@@ -25,7 +25,7 @@ class Features(FeatureGetterNet):
     @return_layers.setter
     def return_layers(self, layers: dict[str, str]) -> None:
         """transformers' TimmBackbone sets this to get every stage."""
-        self.out_indices = [i for i, info in enumerate(self.feature_info.info) if info["module"] in layers]
+        self.out_indices = [i for i, info in enumerate(self.feature_info.info) if info["module"] in layers]  # type: ignore
 
     def forward(self, x: Tensor) -> list[Tensor]:
         features = self.model.forward_intermediates(x, self.out_indices, norm=self.norm, intermediates_only=True)
