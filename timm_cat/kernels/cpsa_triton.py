@@ -18,7 +18,7 @@ WINDOWS = tl.constexpr(16)
 
 
 @triton.jit
-def _place(tile: tl.tensor, shape: tuple, S: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _place(tile: tl.tensor, shape: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A tile's image and first channel, then its first window. Neighbouring programs share cache lines."""
     _height, _width, channels, windows = shape
     groups, blocks = tl.cdiv(channels, S.CHANNELS), tl.cdiv(windows, WINDOWS)
@@ -26,7 +26,7 @@ def _place(tile: tl.tensor, shape: tuple, S: tl.constexpr) -> tuple[tl.tensor, .
 
 
 @triton.jit
-def _offsets(place: tuple, first: tl.tensor, shape: tuple, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _offsets(place: tl.tuple, first: tl.tensor, shape: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     height, width, channels, _windows = shape
     channel = place[1] + tl.arange(0, S.CHANNELS)[:, None, None]
     window, cell = first + tl.arange(0, WINDOWS)[None, :, None], tl.arange(0, S.CELLS)[None, None, :]
@@ -35,13 +35,13 @@ def _offsets(place: tuple, first: tl.tensor, shape: tuple, S: tl.constexpr) -> t
 
 
 @triton.jit
-def _load(x: tl.tensor, place: tuple, first: tl.tensor, shape: tuple, S: tl.constexpr) -> tl.tensor:
+def _load(x: tl.tensor, place: tl.tuple, first: tl.tensor, shape: tl.tuple, S: tl.constexpr) -> tl.tensor:
     offsets, mask = _offsets(place, first, shape, S)
     return tl.load(x + offsets, mask, 0.0)
 
 
 @triton.jit
-def _row_offsets(place: tuple, first: tl.tensor, shape: tuple, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _row_offsets(place: tl.tuple, first: tl.tensor, shape: tl.tuple, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Into a (batch, channels, windows) tensor."""
     _height, _width, channels, windows = shape
     channel, window = place[1] + tl.arange(0, S.CHANNELS)[:, None], first + tl.arange(0, WINDOWS)[None, :]
@@ -71,13 +71,15 @@ def _products(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scores(queries: tl.tensor, keys: tl.tensor, first: tl.tensor, shape: tuple, S: tl.constexpr) -> tl.tensor:
+def _scores(queries: tl.tensor, keys: tl.tensor, first: tl.tensor, shape: tl.tuple, S: tl.constexpr) -> tl.tensor:
     real = first + tl.arange(0, WINDOWS)[None, None, :] < shape[3]
     return tl.where(real, _products(queries, keys) * S.SCALE, float("-inf"))
 
 
 @triton.jit
-def _attend(queries: tl.tensor, x: tl.tensor, place: tuple, shape: tuple, S: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _attend(
+    queries: tl.tensor, x: tl.tensor, place: tl.tuple, shape: tl.tuple, S: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """The mixed windows and each row's log-sum-exp, by online softmax."""
     top = tl.full((S.CHANNELS, WINDOWS), float("-inf"), tl.float32)
     total = tl.zeros((S.CHANNELS, WINDOWS), tl.float32)
@@ -104,7 +106,7 @@ def _softmax_backward(
 
 
 @triton.jit
-def forward_kernel(x: tl.tensor, folded: tuple, out: tl.tensor, shape: tuple, S: tl.constexpr) -> None:
+def forward_kernel(x: tl.tensor, folded: tl.tuple, out: tl.tensor, shape: tl.tuple, S: tl.constexpr) -> None:
     place, first = _place(tl.program_id(0), shape, S)
     offsets, mask = _offsets(place, first, shape, S)
     own = tl.load(x + offsets, mask, 0.0)
@@ -116,13 +118,13 @@ def forward_kernel(x: tl.tensor, folded: tuple, out: tl.tensor, shape: tuple, S:
 def query_backward_kernel(
     grad_out: tl.tensor,
     x: tl.tensor,
-    folded: tuple,
+    folded: tl.tuple,
     grad_x: tl.tensor,
     logsumexps: tl.tensor,
     means: tl.tensor,
-    grad_folded: tuple,
+    grad_folded: tl.tuple,
     tiles: tl.tensor,
-    shape: tuple,
+    shape: tl.tuple,
     S: tl.constexpr,
 ) -> None:
     """The weights' gradients and the tokens' as queries. Leaves each row's statistics for `key_backward_kernel`."""
@@ -166,11 +168,11 @@ def query_backward_kernel(
 def key_backward_kernel(
     grad_out: tl.tensor,
     x: tl.tensor,
-    folded: tuple,
+    folded: tl.tuple,
     grad_x: tl.tensor,
     logsumexps: tl.tensor,
     means: tl.tensor,
-    shape: tuple,
+    shape: tl.tuple,
     S: tl.constexpr,
 ) -> None:
     """Adds the tokens' gradients as keys and values."""
