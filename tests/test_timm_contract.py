@@ -15,8 +15,8 @@ from timm_cat.loading import ARCHITECTURES
 from .support import ROOT, python
 
 DOWNLOADING_TESTS = ("test_model_load_pretrained", "test_model_features_pretrained")
-# Its default tag is official_in1k, whose address is unverified.
-DESELECTED = {(test, "cat_tiny") for test in DOWNLOADING_TESTS}
+# These addresses are unverified. test_pretrained.py covers the route, with a loopback server.
+DESELECTED = {(test, f"cat_{size}.official_in1k") for test in DOWNLOADING_TESTS for size in ("tiny", "small", "base")}
 
 
 def _timm_test_file():

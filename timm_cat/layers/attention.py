@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import register_notrace_function, use_fused_attn
+from timm.layers import use_fused_attn
 from torch import Tensor, nn
 
 from .options import check_rates
@@ -31,7 +31,7 @@ def attend_aligned(
     return torch.cat(parts)[..., :head_dim]
 
 
-@register_notrace_function
+@torch.fx.wrap  # timm's register_notrace_function reaches only the files that hold a `forward`.
 def attend_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, dropout: float = 0.0) -> Tensor:
     """Attention over (batch, heads, tokens, features)."""
     if not torch.jit.is_tracing() and q.shape[0] == 0:

@@ -2,9 +2,12 @@
 
 import torch
 import torch.nn.functional as F
-from timm.layers import register_notrace_function
+from einops.layers.torch import Rearrange
+from timm.layers import register_notrace_function, register_notrace_module
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+register_notrace_module(Rearrange)  # FX cannot trace into it.
 
 
 def surely(condition: bool) -> bool:
