@@ -16,14 +16,15 @@ from torch import Tensor, nn
 from .cpsa import CPSA
 from .guards import is_stock
 from .ipsa import IPSA
-from .projection import linear, project, project_normalised
+from .matmul import linear
+from .projection import project, project_normalised
 from .shapes import ceil_div, crop_like, pad_to_multiple
 
 # Values in a tile of the residual stream. Its temporaries, up to four times as large, stay in the cache and below
 # the size at which the allocator maps fresh pages.
 _TILE_VALUES = 5 << 16
 # Every tile reads all the weights, and in training writes their gradients, so wide layers take more than that.
-_MIN_TILE_TOKENS = 1024
+_MIN_TILE_TOKENS = 800
 
 Branch = Callable[[Tensor], Tensor]
 
@@ -122,7 +123,9 @@ def _add_tiled(x: Tensor, norm: nn.Module, branch: nn.Module, scale: float) -> T
     def add(tile: Tensor) -> Tensor:
         return torch.add(tile, run(tile), alpha=scale)
 
-    tokens = max(_TILE_VALUES // x.shape[-1], _MIN_TILE_TOKENS)
+    # Without autograd a tile costs less to start, and smaller ones keep the allocator from trimming its heap.
+    values = _TILE_VALUES if torch.is_grad_enabled() else _TILE_VALUES // 4
+    tokens = max(values // x.shape[-1], _MIN_TILE_TOKENS)
     if type(branch) is Mlp:
         rows = x.flatten(0, -2)
         return _in_tiles(add, rows, {0: _even_step(len(rows), tokens)}).view_as(x)

@@ -1,4 +1,4 @@
-"""A linear layer for eager CPU work: it runs on oneDNN, and recomputes its input rather than keep it."""
+"""A linear layer for eager CPU work that recomputes its input rather than keep it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,31 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-# Below this many multiply-adds, oneDNN's set-up costs more than it gains.
-_MIN_ONEDNN_WORK = 1 << 21
-
-
-def _is_float32(x: Tensor, weight: Tensor) -> bool:
-    return x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
-    """`F.linear`, whose float32 goes to MKL: half as fast as oneDNN on few rows, and on AMD processors."""
-    if (
-        _HAS_ONEDNN
-        and not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias)))
-        and x.numel() * len(weight) >= _MIN_ONEDNN_WORK
-        and _is_float32(x, weight)
-        and weight.is_cpu
-        and torch.backends.mkldnn.enabled
-    ):
-        if not (weight.is_contiguous() or weight.T.is_contiguous()):
-            weight = weight.contiguous()
-        bias = None if bias is None else bias.contiguous()
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu" if gelu else "none", [], "none")
-    x = F.linear(x, weight, bias)
-    return F.gelu(x) if gelu else x
+from .matmul import is_float32, linear, weight_gradient
 
 
 class _Project(torch.autograd.Function):
@@ -52,11 +28,7 @@ class _Project(torch.autograd.Function):
                 inputs = [t.view_as(t) if wanted else t for t, wanted in zip(inputs, wants_inputs, strict=True)]
                 x = ctx.prepare(*inputs)
             rows, grad_rows = x.flatten(0, -2), grad.flatten(0, -2).contiguous()
-            grad_weight = None
-            if wants_weight:
-                # The left operand gets copied, so put the narrower one there, unless the result is the larger copy.
-                flip = rows.shape[1] < grad_rows.shape[1] < len(rows)
-                grad_weight = linear(rows.T, grad_rows.T).T if flip else linear(grad_rows.T, rows.T)
+            grad_weight = weight_gradient(grad_rows, rows) if wants_weight else None
             grad_inputs: list[Tensor | None] = []
             if any(wants_inputs):
                 grad_inputs += torch.autograd.grad(
@@ -75,7 +47,7 @@ def project(weight: Tensor, bias: Tensor | None, prepare: Callable[..., Tensor],
 
     `prepare` must be deterministic, and get every tensor that needs a gradient through `inputs`.
     """
-    if torch.is_grad_enabled() and _is_float32(inputs[0], weight):
+    if torch.is_grad_enabled() and is_float32(inputs[0], weight):
         return _Project.apply(prepare, weight, bias, *inputs)
     return linear(prepare(*inputs), weight, bias)
 
