@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .extras import require
 from .fast.agreement import as_list, check_agreement
-from .fast.int8 import quantize_
+from .fast.int8 import PORTABLE, quantize_
 from .fast.onnx_graph import to_onnx
 from .fast.optimize import inference_copy
 from .files import refuse_to_overwrite, staged
@@ -72,7 +72,7 @@ def export_onnx(model: Any, path: str | os.PathLike[str], precision: str = "floa
         metadata = {"preprocessing": config} | ({"labels": class_names(model)} if hasattr(model, "num_classes") else {})
 
         if precision == "int8":
-            quantize_(model, weight_levels=63)  # The file may be run on any processor.
+            quantize_(model, PORTABLE)
         graph = to_onnx(
             _Float32Ends(model, torch.float16 if precision == "float16" else torch.float32).eval(),
             _tracing_example(model, channels),

@@ -1,7 +1,7 @@
 """8-bit linear layers for ONNX graphs: per-channel weights, and activations scaled token by token as they come."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +12,19 @@ Range = tuple[Tensor, Tensor]  # The lowest and highest value of each input chan
 _GELU_MINIMUM = -0.17
 
 
-def native_weight_levels() -> int:
-    """Without VNNI, x86 adds pairs of 8-bit products in 16 bits, which overflow unless the weights have 7."""
-    features = torch.backends.cpu.get_cpu_capability()
-    return 63 if features.startswith("AVX") and not torch.cpu._is_vnni_supported() else 127
+class Scheme(NamedTuple):
+    weight_levels: int
+    as_convolution: bool
+
+
+# Without VNNI, x86 adds pairs of 8-bit products in 16 bits, which overflow unless the weights have 7.
+PORTABLE = Scheme(63, as_convolution=False)
+
+
+def openvino_scheme() -> Scheme:
+    """Without VNNI, OpenVINO's integer matrix product is no faster than float32, and its 1×1 convolution is twice."""
+    lacks_vnni = torch.backends.cpu.get_cpu_capability().startswith("AVX") and not torch.cpu._is_vnni_supported()
+    return Scheme(63, as_convolution=True) if lacks_vnni else Scheme(127, as_convolution=False)
 
 
 def _onnx_op(name: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int) -> Tensor:
@@ -28,7 +37,7 @@ class Int8Linear(nn.Module):
     It computes only once exported.
     """
 
-    def __init__(self, layer: nn.Linear, seen: Range, after_gelu: bool, weight_levels: int) -> None:
+    def __init__(self, layer: nn.Linear, seen: Range, after_gelu: bool, scheme: Scheme) -> None:
         super().__init__()
         weight, (low, high) = layer.weight.detach().float(), seen
         # GELU's output is one-sided, so it gets all 256 levels from its minimum up.
@@ -37,15 +46,20 @@ class Int8Linear(nn.Module):
         # SmoothQuant (Xiao et al. 2023): a channel's outliers are shared between activations and weights.
         smoothing = (reach / weight.abs().amax(0).clamp(min=1e-5)).sqrt()
         smoothed = (weight * smoothing).T
-        steps = smoothed.abs().amax(0).clamp(min=1e-12) / weight_levels
+        steps = smoothed.abs().amax(0).clamp(min=1e-12) / scheme.weight_levels
         self.after_gelu = after_gelu
         self.gain = nn.Buffer(1 / smoothing)
         self.shift = nn.Buffer(-centre / smoothing)
-        self.levels = nn.Buffer((smoothed / steps).round().to(torch.int8).contiguous())
+        self.as_convolution = scheme.as_convolution
+        levels = (smoothed / steps).round().to(torch.int8)
+        self.levels = nn.Buffer((levels.T[:, :, None, None] if self.as_convolution else levels).contiguous())
         self.steps = nn.Buffer(steps)
         self.offset = nn.Buffer(weight @ centre + (0 if layer.bias is None else layer.bias.detach()))
         self.input_step = nn.Buffer(torch.tensor(1 / 255 if after_gelu else 1 / 127))
-        self.input_zero = nn.Buffer(torch.tensor(0, dtype=torch.uint8 if after_gelu else torch.int8))
+        # That convolution would halve the weights' precision to take signed inputs.
+        unsigned = after_gelu or self.as_convolution
+        zero = 128 if unsigned and not after_gelu else 0
+        self.input_zero = nn.Buffer(torch.tensor(zero, dtype=torch.uint8 if unsigned else torch.int8))
         self.weight_zero = nn.Buffer(torch.zeros(len(steps), dtype=torch.int8))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -53,8 +67,14 @@ class Int8Linear(nn.Module):
         peak = (x if self.after_gelu else x.abs()).amax(-1, keepdim=True) + 1e-12
         x = _onnx_op("QuantizeLinear", [x * (1 / peak), self.input_step, self.input_zero], self.input_zero.dtype)
         x = _onnx_op("DequantizeLinear", [x, self.input_step, self.input_zero], torch.float32)
-        weight = _onnx_op("DequantizeLinear", [self.levels, self.steps, self.weight_zero], torch.float32, axis=1)
-        return (x @ weight) * peak + self.offset
+        stored = [self.levels, self.steps, self.weight_zero]
+        weight = _onnx_op("DequantizeLinear", stored, torch.float32, axis=0 if self.as_convolution else 1)
+        if self.as_convolution:
+            maps = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
+            product = torch.conv2d(maps, weight).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+        else:
+            product = x @ weight
+        return product * peak + self.offset
 
 
 class PolynomialGELU(nn.Module):
@@ -96,7 +116,7 @@ def _expected_range(model: nn.Module, name: str, layer: nn.Linear) -> Range:
     return -torch.ones(layer.in_features), torch.ones(layer.in_features)
 
 
-def quantize_(model: nn.Module, weight_levels: int, calibration: Iterable[Tensor] | None = None) -> None:
+def quantize_(model: nn.Module, scheme: Scheme, calibration: Iterable[Tensor] | None = None) -> None:
     """Swaps the blocks' linear layers, but for CPSA's, which are too small to gain."""
     layers = {}
     for name, layer in model.named_modules():
@@ -110,4 +130,4 @@ def quantize_(model: nn.Module, weight_levels: int, calibration: Iterable[Tensor
         if after_gelu:
             model.set_submodule(name[:-3] + "act", PolynomialGELU())
         seen = ranges.get(name) or _expected_range(model, name, layer)
-        model.set_submodule(name, Int8Linear(layer, seen, after_gelu, weight_levels))
+        model.set_submodule(name, Int8Linear(layer, seen, after_gelu, scheme))

@@ -15,7 +15,7 @@ from ..layers.attention import GroupedAttention
 from ..layers.options import check_choice
 from .agreement import TOLERANCES, as_list, check_agreement
 from .cache import cached, fingerprint
-from .int8 import native_weight_levels, quantize_
+from .int8 import openvino_scheme, quantize_
 from .onnx_graph import to_onnx
 from .openvino_engine import OpenVINOEngine
 
@@ -73,7 +73,7 @@ def _trace(model: nn.Module, image: Tensor, int8: bool, calibration: list[Tensor
     print(f"timm-cat: tracing the model at {size}; later runs reuse the result ...", file=sys.stderr, flush=True)
     if int8:
         model = copy.deepcopy(model)
-        quantize_(model, native_weight_levels(), calibration)
+        quantize_(model, openvino_scheme(), calibration)
     return to_onnx(model, image)
 
 
@@ -82,7 +82,7 @@ def _openvino_engine(model: nn.Module, example: Tensor, precision: str, calibrat
     probe = torch.randn(1, *example.shape[1:], generator=torch.Generator().manual_seed(0))
     int8 = precision == "int8"
     contents = [*model.parameters(), *model.buffers(), *as_list(model(probe)), *calibration]
-    key = fingerprint(contents, repr(model), probe.shape, int8 and native_weight_levels())
+    key = fingerprint(contents, repr(model), probe.shape, int8 and openvino_scheme())
     return OpenVINOEngine(cached(key, partial(_trace, model, probe, int8, calibration)), precision)
 
 
