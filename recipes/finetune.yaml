@@ -3,21 +3,22 @@ model: cat_small
 pretrained: true
 drop_path: 0.1
 epochs: 10
-batch_size: 32
+batch_size: 16
 checkpoint_hist: 1
 
 opt: adamw
 opt_kwargs: {fused: true}
 weight_decay: 0.05
 clip_grad: 5.0
-lr: 2.0e-4
+lr: 1.0e-4
 sched: cosine
 sched_on_updates: true
-warmup_epochs: 0.2
+warmup_epochs: 0.1
 warmup_lr: 1.0e-6
 min_lr: 1.0e-6
 
-scale: [0.75, 1.0]
+crop_pct: 0.95
+scale: [0.85, 1.0]
 ratio: [0.9, 1.1]
 color_jitter: 0.0
 smoothing: 0.1

@@ -20,7 +20,8 @@ def load(request, monkeypatch):
     if request.param.startswith("tiled"):  # Takes the small model down the paths that large ones take.
         monkeypatch.setattr(cpu_path, "_TILE_VALUES", 2000)
         monkeypatch.setattr(cpu_path, "_MIN_TILE_TOKENS", 1)
-        monkeypatch.setattr(matmul, "_MIN_WORK", 1)
+        monkeypatch.setattr(matmul, "_MIN_ONEDNN_WORK", 1)
+        monkeypatch.setattr(matmul, "_LARGE_WEIGHT", 1)
         monkeypatch.setattr(matmul, "_BLOCK_WIDTHS", [4, 2])
         monkeypatch.setattr(
             matmul, "_PREFERS_ONEDNN", "onednn" in request.param and torch.backends.mkldnn.is_available()

@@ -19,36 +19,46 @@ def register_stock(cls: type) -> None:
     _STOCK_MODULES.add(cls)
 
 
-def is_unwatched(module: nn.Module) -> bool:
-    return not (
+def _has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def _is_hooked(module: nn.Module) -> bool:
+    return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
         or "forward" in module.__dict__
     )
 
 
+def is_unwatched(module: nn.Module) -> bool:
+    return not (_is_hooked(module) or _has_global_hooks())
+
+
 def is_stock(*modules: nn.Module | None) -> bool:
     """Whether nothing in the modules is hooked, wrapped, replaced or dropping out."""
-    for module in modules:
+    pending = list(modules)
+    while pending:
+        module = pending.pop()
         if module is None:
             continue
         kind = type(module)
-        if kind not in _STOCK_MODULES or not is_unwatched(module):
+        if kind not in _STOCK_MODULES or _is_hooked(module):
             return False
         if kind is nn.Dropout and module.training and module.p > 0:  # type: ignore[operator]
             return False
         for parameter in module._parameters.values():
             if type(parameter) not in _STOCK_TENSORS:
                 return False
-        if module._modules and not is_stock(*module._modules.values()):
-            return False
-    return True
+        pending += module._modules.values()
+    return not _has_global_hooks()
 
 
 def runs_eagerly_on_cpu(x: Tensor) -> bool:

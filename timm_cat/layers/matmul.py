@@ -6,14 +6,17 @@ from torch import Tensor
 
 # F.linear's float32 goes to MKL, which leaves AVX-512 unused on AMD processors. With AVX2 alone, MKL beats oneDNN.
 _PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-# Below this many multiply-adds, another route's set-up costs more than it gains.
-_MIN_WORK = 1 << 21
+_HAS_MKL = torch.backends.mkl.is_available()
+# Below this many multiply-adds, oneDNN's set-up costs more than it gains.
+_MIN_ONEDNN_WORK = 1 << 21
 _FEW_ROWS = 256
+_LARGE_WEIGHT = 1 << 18
 _BLOCK_WIDTHS = range(192, 47, -16)
 
 
 def is_float32(x: Tensor, weight: Tensor) -> bool:
-    return x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    """And on the CPU: weights elsewhere must get torch's own error."""
+    return x.dtype == weight.dtype == torch.float32 and weight.is_cpu and not torch.is_autocast_enabled("cpu")
 
 
 def _on_onednn(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
@@ -37,18 +40,15 @@ def _in_blocks(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
-    if (
-        (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias)))
-        or x.numel() * len(weight) < _MIN_WORK
-        or not (weight.is_cpu and is_float32(x, weight))
-    ):
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias)):
         x = F.linear(x, weight, bias)
         return F.gelu(x) if gelu else x
-    if _PREFERS_ONEDNN and torch.backends.mkldnn.enabled:
-        return _on_onednn(x, weight, bias, gelu)
-    few_rows = x.numel() <= _FEW_ROWS * x.shape[-1] and torch.backends.mkl.is_available()
-    x = _in_blocks(x, weight, bias) if few_rows else F.linear(x, weight, bias)
-    return torch.ops.aten.gelu_(x) if gelu else x
+    if _PREFERS_ONEDNN:
+        if x.numel() * weight.shape[0] >= _MIN_ONEDNN_WORK and is_float32(x, weight) and torch.backends.mkldnn.enabled:
+            return _on_onednn(x, weight, bias, gelu)
+    in_blocks = _HAS_MKL and weight.numel() >= _LARGE_WEIGHT and 0 < x.numel() <= _FEW_ROWS * x.shape[-1]
+    x = _in_blocks(x, weight, bias) if in_blocks and is_float32(x, weight) else F.linear(x, weight, bias)
+    return torch._C._nn.gelu_(x) if gelu else x  # type: ignore[attr-defined]
 
 
 def weight_gradient(grad_rows: Tensor, rows: Tensor) -> Tensor:

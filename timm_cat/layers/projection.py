@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .matmul import is_float32, linear, weight_gradient
@@ -52,9 +51,9 @@ def project(weight: Tensor, bias: Tensor | None, prepare: Callable[..., Tensor],
     return linear(prepare(*inputs), weight, bias)
 
 
-def _layer_norm(eps: float, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+def layer_norm(eps: float, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    return torch.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
 def project_normalised(layer: nn.Linear, norm: nn.LayerNorm, x: Tensor) -> Tensor:
-    return project(layer.weight, layer.bias, partial(_layer_norm, norm.eps), x, norm.weight, norm.bias)
+    return project(layer.weight, layer.bias, partial(layer_norm, norm.eps), x, norm.weight, norm.bias)
