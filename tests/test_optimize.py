@@ -9,7 +9,7 @@ import torch
 from timm_cat import load_model, optimize
 from timm_cat.fast.agreement import check_agreement
 from timm_cat.fast.cache import cache_folder
-from timm_cat.fast.int8 import PolynomialGELU
+from timm_cat.fast.int8 import PolynomialGELU, Scheme
 
 from .support import GOLDEN, close, golden, mini, photo, python
 
@@ -45,6 +45,14 @@ def test_lower_precisions(kind):
         fast = optimize(model, example, precision, calibration=[(torch.randn(4, 3, 40, 60), None)])
         check_agreement(fast(images), model(images), precision, precision)
     assert not torch.allclose(fast(images), model(images), atol=1e-4)
+
+
+@pytest.mark.parametrize("scheme", [Scheme(63, True), Scheme(63, False)])
+def test_int8_as_convolutions_and_as_matrix_products(scheme, monkeypatch):
+    monkeypatch.setattr(optimize_module, "openvino_scheme", lambda: scheme)
+    model, (example, images) = mini("vit", depth=1), torch.randn(2, 4, 3, 16, 24)
+    error = (optimize(model, example, "int8")(images) - model(images)).norm() / model(images).norm()
+    assert 1e-4 < error < 0.05
 
 
 def test_the_cache_serves_only_the_same_model(capsys):
