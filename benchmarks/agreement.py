@@ -25,7 +25,7 @@ def _share(a: Tensor, b: Tensor) -> str:
 
 
 @torch.no_grad()
-def measure(source: str, folder: Path, class_map: str | None) -> list[str]:
+def measure(source: str, folder: Path, class_map: str | None, float16: bool) -> list[str]:
     model = load_model(source)
     transform = timm.data.create_transform(**data_config(model))
     dataset = timm.data.ImageDataset(str(folder), class_map=class_map, transform=transform)
@@ -37,6 +37,8 @@ def measure(source: str, folder: Path, class_map: str | None) -> list[str]:
     for calibration in (None, [images[:CALIBRATION_IMAGES]]):
         answers = _answers(optimize(model, images[:1], "int8", calibration), images)
         cells.append(f"{_share(answers, labels)} / {_share(answers, expected)}")
+    if not float16:
+        return [*cells, ""]
     halves = _answers(copy.deepcopy(model).half(), images[:FLOAT16_IMAGES].half())
     return [*cells, _share(halves, expected[:FLOAT16_IMAGES])]
 
@@ -46,10 +48,11 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="images, in a subfolder for each class")
     parser.add_argument("sources", nargs="+", help="anything that load_model takes")
     parser.add_argument("--class-map", help="as for timm's validate.py")
+    parser.add_argument("--float16", action="store_true", help=f"also run {FLOAT16_IMAGES} images eagerly in float16")
     args = parser.parse_args()
     print("| | float32 top-1 | int8 top-1 / agreement | Calibrated | float16 agreement |\n" + "| --- " * 5 + "|")
     for source in args.sources:
-        print(f"| {' | '.join(measure(source, args.folder, args.class_map))} |", flush=True)
+        print(f"| {' | '.join(measure(source, args.folder, args.class_map, args.float16))} |", flush=True)
 
 
 if __name__ == "__main__":

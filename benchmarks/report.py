@@ -31,7 +31,8 @@ def table(results: list[Result]) -> str:
 def write_table(suite: str, results: list[Result]) -> None:
     page = DOCS / "speed.md"
     pattern = re.compile(rf"(?<=<!-- {suite} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page.write_text(pattern.sub(lambda _: table(results), page.read_text(encoding="utf-8")), encoding="utf-8")
+    text = pattern.sub(lambda _: table(results), page.read_text(encoding="utf-8"), count=1)
+    page.write_text(text, encoding="utf-8")
 
 
 def write_chart(results: list[Result]) -> None:
