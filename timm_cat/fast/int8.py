@@ -67,7 +67,7 @@ class Int8Linear(nn.Module):
         peak = (x if self.after_gelu else x.abs()).amax(-1, keepdim=True) + 1e-12
         x = _onnx_op("QuantizeLinear", [x * (1 / peak), self.input_step, self.input_zero], self.input_zero.dtype)
         x = _onnx_op("DequantizeLinear", [x, self.input_step, self.input_zero], torch.float32)
-        stored = [self.levels, self.steps, self.weight_zero]
+        stored: list[Tensor] = [self.levels, self.steps, self.weight_zero]
         weight = _onnx_op("DequantizeLinear", stored, torch.float32, axis=0 if self.as_convolution else 1)
         if self.as_convolution:
             maps = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
