@@ -4,6 +4,7 @@ import pytest
 import segmentation_models_pytorch as smp
 import torch
 from torchvision.models.detection import MaskRCNN, RetinaNet
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.ops import box_iou
@@ -28,6 +29,7 @@ def fit(model, loss, steps):
     for _ in range(steps):
         optimizer.zero_grad()
         loss().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
     model.eval()
@@ -47,7 +49,8 @@ def test_mask_rcnn_overfits():
     }
     # Few proposals, for speed, and at test time only the best: training never sees the others.
     proposals = {"box_batch_size_per_image": 32, "rpn_post_nms_top_n_train": 60, "rpn_post_nms_top_n_test": 10}
-    model = MaskRCNN(backbone, min_size=67, max_size=93, **proposals, **heads)
+    anchors = AnchorGenerator(5 * [[32]], 5 * [[1.0]])
+    model = MaskRCNN(backbone, min_size=67, max_size=93, rpn_anchor_generator=anchors, **proposals, **heads)
     images, targets = squares()
     fit(model, lambda: sum(model(list(images), targets).values()), 150)
     assert all(parameter.grad is not None for parameter in model.parameters())

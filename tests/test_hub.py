@@ -36,7 +36,7 @@ def test_round_trip(seed, tmp_path):
         timm.create_model(f"local-dir:{tmp_path / 'm'}", pretrained=True).eval(),
     ):
         close(loaded(images), model(images), 0)
-        assert loaded.pretrained_cfg["input_size"][1:] == model.pretrained_cfg["input_size"][1:]
+        assert list(loaded.pretrained_cfg["input_size"][1:]) == list(model.pretrained_cfg["input_size"][1:])
 
 
 @pytest.mark.parametrize("kind", ["cat", "vit", "sincos"])
