@@ -90,3 +90,21 @@ def test_a_hook_on_the_last_block_sees_every_token():
 def test_no_name_of_timms_is_taken():
     timms = python("-c", "import timm; print(*timm.list_models())", env={"TIMM_CAT_AUTOLOAD": "0"}).stdout.split()
     assert set(timm.list_models()) - set(timms) == set(ARCHITECTURES) and len(ARCHITECTURES) == 11
+
+
+def test_a_sincos_model_that_reads_positions_stays_right_at_other_widths():
+    def lit_cells(count, width):
+        cells, images = torch.randint(16, (count,)), 0.3 * torch.randn(count, 3, 32, width)
+        lit = torch.nn.functional.one_hot(cells, 16).view(count, 1, 4, 4).float()
+        return images + torch.nn.functional.interpolate(lit, (32, width)), cells
+
+    model = timm.create_model("vit_sincos_tiny_patch4_32", embed_dim=48, depth=2, dim_head=16, num_classes=16)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
+    for _ in range(400):
+        images, cells = lit_cells(32, 32)
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), cells).backward()
+        optimizer.step()
+    for width in (24, 32, 40, 48):
+        images, cells = lit_cells(200, width)
+        assert (model.eval()(images).argmax(1) == cells).float().mean() > 0.5  # A lengthened table gets under 0.2.
