@@ -141,7 +141,6 @@ class ClassicViT(TakesForeignWeights, VisionTransformer):
             **options,
             **rates,  # type: ignore[arg-type]
         )
-        self.in_chans = in_chans
         self.pos_grid = grid
         if pos_embed == "sincos":
             del self.pos_embed
