@@ -3,13 +3,16 @@ import importlib
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import onnxruntime
 import pytest
 import torch
 
 from timm_cat import load_model, optimize
 from timm_cat.fast.agreement import check_agreement
 from timm_cat.fast.cache import cache_folder
-from timm_cat.fast.int8 import PolynomialGELU, Scheme
+from timm_cat.fast.int8 import Int8Linear, PolynomialGELU, Scheme
+from timm_cat.fast.onnx_graph import to_onnx
+from timm_cat.fast.openvino_engine import OpenVINOEngine
 
 from .support import GOLDEN, close, golden, mini, photo, python
 
@@ -47,12 +50,26 @@ def test_lower_precisions(kind):
     assert not torch.allclose(fast(images), model(images), atol=1e-4)
 
 
-@pytest.mark.parametrize("scheme", [Scheme(63, True), Scheme(63, False)])
+@pytest.mark.parametrize("scheme", [Scheme(True, True), Scheme(True, False)])
 def test_int8_as_convolutions_and_as_matrix_products(scheme, monkeypatch):
     monkeypatch.setattr(optimize_module, "openvino_scheme", lambda: scheme)
     model, (example, images) = mini("vit", depth=1), torch.randn(2, 4, 3, 16, 24)
     error = (optimize(model, example, "int8")(images) - model(images)).norm() / model(images).norm()
     assert 1e-4 < error < 0.05
+
+
+@pytest.mark.parametrize("as_convolution", [True, False])
+def test_int8_sums_do_not_overflow_on_the_worst_input(as_convolution):
+    """Every input is at the top level, and the weights share a sign, with their largest ones side by side or apart."""
+    layer = torch.nn.Linear(64, 32)
+    layer.weight.data = torch.rand(32, 64) ** torch.arange(32.0)[:, None]
+    x, seen = torch.ones(1, 50, 64), (-torch.ones(64), torch.ones(64))
+    graph = to_onnx(Int8Linear(layer, seen, False, Scheme(True, as_convolution)).eval(), x)
+    expected = layer(x).detach()
+    torch.testing.assert_close(OpenVINOEngine(graph, "int8")(x)[0], expected, rtol=0.02, atol=0.1)
+    if not as_convolution:
+        (exported,) = onnxruntime.InferenceSession(graph).run(None, {"images": x.numpy()})
+        torch.testing.assert_close(torch.from_numpy(exported), expected, rtol=0.02, atol=0.1)
 
 
 def test_the_cache_serves_only_the_same_model(capsys):

@@ -13,18 +13,30 @@ _GELU_MINIMUM = -0.17
 
 
 class Scheme(NamedTuple):
-    weight_levels: int
+    bounded_pairs: bool
     as_convolution: bool
 
 
-# Without VNNI, x86 adds pairs of 8-bit products in 16 bits, which overflow unless the weights have 7.
-PORTABLE = Scheme(63, as_convolution=False)
+PORTABLE = Scheme(bounded_pairs=True, as_convolution=False)
 
 
 def openvino_scheme() -> Scheme:
     """Without VNNI, OpenVINO's integer matrix product is no faster than float32, and its 1×1 convolution is twice."""
     lacks_vnni = torch.backends.cpu.get_cpu_capability().startswith("AVX") and not torch.cpu._is_vnni_supported()
-    return Scheme(63, as_convolution=True) if lacks_vnni else Scheme(127, as_convolution=False)
+    return Scheme(bounded_pairs=lacks_vnni, as_convolution=lacks_vnni)
+
+
+def weight_steps(weight: Tensor, bounded_pairs: bool) -> Tensor:
+    """The value of one level in each column of (inputs, outputs).
+
+    Without VNNI, x86 adds the products of neighbouring inputs in 16 bits, which hold 255 × 128. Bounding each pair's
+    sum costs less precision than 7-bit weights would.
+    """
+    reach = weight.abs().amax(0)
+    if bounded_pairs:
+        pairs = nn.functional.pad(weight, (0, 0, 0, len(weight) % 2)).unflatten(0, (-1, 2))
+        reach = torch.maximum(reach, pairs.sum(1).abs().amax(0))
+    return reach.clamp(min=1e-12) / 127
 
 
 def _onnx_op(name: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int) -> Tensor:
@@ -46,7 +58,7 @@ class Int8Linear(nn.Module):
         # SmoothQuant (Xiao et al. 2023): a channel's outliers are shared between activations and weights.
         smoothing = (reach / weight.abs().amax(0).clamp(min=1e-5)).sqrt()
         smoothed = (weight * smoothing).T
-        steps = smoothed.abs().amax(0).clamp(min=1e-12) / scheme.weight_levels
+        steps = weight_steps(smoothed, scheme.bounded_pairs)
         self.after_gelu = after_gelu
         self.gain = nn.Buffer(1 / smoothing)
         self.shift = nn.Buffer(-centre / smoothing)
