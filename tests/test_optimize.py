@@ -14,7 +14,7 @@ from timm_cat.fast.int8 import Int8Linear, PolynomialGELU, Scheme
 from timm_cat.fast.onnx_graph import to_onnx
 from timm_cat.fast.openvino_engine import OpenVINOEngine
 
-from .support import GOLDEN, close, golden, mini, photo, python
+from .support import GOLDEN, close, golden, mini, photo, photo_batch, python
 
 optimize_module = importlib.import_module("timm_cat.fast.optimize")
 
@@ -89,10 +89,19 @@ def test_the_cache_serves_only_the_same_model(capsys):
     assert traces() and not traces()
 
 
-def test_a_wrong_engine_raises(monkeypatch):
+@pytest.mark.downloads
+def test_a_pretrained_model_takes_a_blank_example():
+    model = load_model("cat_small", img_size=64)
+    fast = optimize(model, torch.zeros(1, 3, 64, 64), "int8")
+    images = photo_batch(model)
+    check_agreement(fast(images), model(images), "int8", "On photos it")
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_a_wrong_engine_raises(precision, monkeypatch):
     monkeypatch.setattr(optimize_module, "_openvino_engine", lambda *args: lambda x: torch.zeros(len(x), 10))
     with pytest.raises(RuntimeError, match="disagrees with the original"):
-        optimize(mini(), torch.randn(1, 3, 20, 20))
+        optimize(mini(), torch.randn(1, 3, 20, 20), precision)
 
 
 @pytest.mark.parametrize(

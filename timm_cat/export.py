@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .extras import require
-from .fast.agreement import as_list, check_agreement
+from .fast.agreement import FLAT_OUTPUT_RMS, as_list, check_agreement
 from .fast.int8 import PORTABLE, quantize_
 from .fast.onnx_graph import to_onnx
 from .fast.optimize import inference_copy
@@ -92,5 +92,5 @@ def export_onnx(model: Any, path: str | os.PathLike[str], precision: str = "floa
         session = runtime.InferenceSession(new.read_bytes(), options, providers=["CPUExecutionProvider"])
         for probe, wanted in zip(probes, expected, strict=True):
             outputs = [torch.from_numpy(output) for output in session.run(None, {"images": probe.numpy()})]
-            check_agreement(outputs, wanted, precision, f"At {list(probe.shape)}, the ONNX model")
+            check_agreement(outputs, wanted, precision, f"At {list(probe.shape)}, the ONNX model", FLAT_OUTPUT_RMS)
         new.replace(target)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..layers.attention import GroupedAttention
 from ..layers.options import check_choice
-from .agreement import TOLERANCES, as_list, check_agreement
+from .agreement import FLAT_OUTPUT_RMS, TOLERANCES, as_list, check_agreement
 from .cache import cached, fingerprint
 from .int8 import openvino_scheme, quantize_
 from .onnx_graph import to_onnx
@@ -142,5 +142,5 @@ def optimize(
     else:
         optimized = _on_accelerator(model, examples, precision, returns_tensor)
     for batch, outputs in zip(examples, expected, strict=True):
-        check_agreement(optimized(batch), outputs, precision, "The optimized model")
+        check_agreement(optimized(batch), outputs, precision, "The optimized model", FLAT_OUTPUT_RMS)
     return optimized
