@@ -100,11 +100,14 @@ def test_a_sincos_model_that_reads_positions_stays_right_at_other_widths():
 
     model = timm.create_model("vit_sincos_tiny_patch4_32", embed_dim=48, depth=2, dim_head=16, num_classes=16)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=400)
     for _ in range(400):
         images, cells = lit_cells(32, 32)
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(images), cells).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+        schedule.step()
     for width in (24, 32, 40, 48):
         images, cells = lit_cells(200, width)
         assert (model.eval()(images).argmax(1) == cells).float().mean() > 0.5  # A lengthened table gets under 0.2.
