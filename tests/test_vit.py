@@ -94,13 +94,13 @@ def test_no_name_of_timms_is_taken():
 
 def test_a_sincos_model_that_reads_positions_stays_right_at_other_widths():
     def lit_cells(count, width):
-        cells, images = torch.randint(16, (count,)), 0.3 * torch.randn(count, 3, 32, width)
-        lit = torch.nn.functional.one_hot(cells, 16).view(count, 1, 4, 4).float()
+        cells, images = torch.randint(4, (count,)), 0.3 * torch.randn(count, 3, 32, width)
+        lit = torch.nn.functional.one_hot(cells, 4).view(count, 1, 2, 2).float()
         return images + torch.nn.functional.interpolate(lit, (32, width)), cells
 
-    model = timm.create_model("vit_sincos_tiny_patch4_32", embed_dim=48, depth=2, dim_head=16, num_classes=16)
+    model = timm.create_model("vit_sincos_tiny_patch4_32", embed_dim=48, depth=2, dim_head=16, num_classes=4)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, total_steps=400)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=400)
     for _ in range(400):
         images, cells = lit_cells(32, 32)
         optimizer.zero_grad()
@@ -110,4 +110,4 @@ def test_a_sincos_model_that_reads_positions_stays_right_at_other_widths():
         schedule.step()
     for width in (24, 32, 40, 48):
         images, cells = lit_cells(200, width)
-        assert (model.eval()(images).argmax(1) == cells).float().mean() > 0.5  # A lengthened table gets under 0.2.
+        assert (model.eval()(images).argmax(1) == cells).float().mean() > 0.95
