@@ -41,8 +41,6 @@ def test_round_trip(seed, tmp_path):
 
 @pytest.mark.parametrize("kind", ["cat", "vit", "sincos"])
 def test_timms_own_export_loads_back(kind, tmp_path):
-    if not hasattr(timm.models._hub, "get_model_args"):
-        pytest.skip("This timm saves no model arguments")
     model, images = mini(kind), torch.randn(1, 3, 40, 40)
     timm.models.save_for_hf(model, tmp_path)
     close(load_model(tmp_path)(images), model(images), 0)

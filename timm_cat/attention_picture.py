@@ -13,6 +13,7 @@ from torchvision.transforms.functional import to_pil_image
 from .attention_maps import Recording, recording
 from .layers import CPSA, IPSA
 from .layers.patches import patch_grid
+from .preprocessing import data_config
 
 MAX_IMAGES = 64
 _PANEL = 288
@@ -63,7 +64,8 @@ def _overlay(photo: Image.Image, heat: Tensor) -> Image.Image:
 
 
 def _panels(model: Any, pixels: Tensor, label: str) -> list[tuple[str, Image.Image]]:
-    mean, std = (torch.tensor(model.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
+    config = data_config(model)
+    mean, std = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
     photo = ImageOps.contain(to_pil_image((pixels * std + mean).clamp(0, 1)).convert("RGB"), (_PANEL, _PANEL))
     overlays = [
         (kind if heat.any() else f"{kind}: no effect", _overlay(photo, heat))
