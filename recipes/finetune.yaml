@@ -1,9 +1,10 @@
 # Fine-tunes on a folder with train/<class>/ and validation/<class>/. Pass --data-dir and --num-classes.
 model: cat_small
 pretrained: true
-drop_path: 0.1
+head_init_scale: 0.0  # A random head would send noise into the pretrained weights.
+drop_path: 0.0
 epochs: 10
-batch_size: 16
+batch_size: 32
 checkpoint_hist: 1
 
 opt: adamw
