@@ -15,7 +15,7 @@ def write_hub_configs(root: Path) -> None:
     for name in timm.list_pretrained([f"{variant}.*" for variant in ARCHITECTURES]):
         cfg = timm.get_pretrained_cfg(name)
         model = timm.create_model(name, device="meta", num_classes=cfg and cfg.num_classes)
-        model.pretrained_cfg["label_names"] = imagenet_names()  # type: ignore
+        model.pretrained_cfg["label_names"] = imagenet_names() if model.num_classes else None  # type: ignore
         write_description(hub_config(model), root / name, name)
 
 

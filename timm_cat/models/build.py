@@ -15,7 +15,7 @@ from timm.models.vision_transformer import init_weights_vit_timm
 from torch import nn
 
 from ..layers.options import pair
-from ..weights import swin
+from ..weights import selection, swin
 from ..weights.checkpoint import Checkpoint, Tensors, blaming
 from ..weights.fit import fit, is_foreign, preprocessing_of
 from ..weights.sources import fetch
@@ -104,6 +104,9 @@ def create(
                 cfg |= preprocessing_of(checkpoint) | {key: overlay[key] for key in overlay.keys() - {"state_dict"}}
             if resolved.state_dict or resolved.file:  # The tag no longer says what these weights are.
                 cfg = {key: cfg[key] for key in cfg if key in overlay or key not in ("description", "origin_url")}
+    if checkpoint and cfg.get("tag") == selection.TAG and swin.matches(checkpoint.tensors):
+        with blaming(checkpoint.source):
+            checkpoint.tensors = selection.select(checkpoint.tensors, args["embed_dim"])
     if "img_size" in kwargs and not is_folder and "input_size" not in overlay:
         cfg["input_size"] = (cfg["input_size"][0], *pair("img_size", kwargs["img_size"]))
     classes_changed = args.get("num_classes", cfg["num_classes"]) != cfg["num_classes"]

@@ -21,7 +21,7 @@ from ..layers.guards import runs_eagerly_on_cpu
 from ..layers.options import MAX_DEPTH, check_choice, check_rates, integer, mlp_width, spread
 from ..layers.patches import PaddedPatchEmbed, PatchMerging
 from ..layers.positions import PositionGrid
-from ..weights import official
+from ..weights import official, selection
 from .build import TakesForeignWeights, create, record_model_args
 
 POOLS = ("avg", "max", "avgmax", "catavgmax", "")
@@ -283,13 +283,14 @@ def _cfg(**cfg: Any) -> dict[str, Any]:
     return {"pool_size": (7, 7), "first_conv": "patch_embed.proj", "classifier": "head.fc", "license": "mit", **cfg}
 
 
-def _swin_cfg() -> dict[str, Any]:
+def _swin_cfg(inherited: str = "Swin-T's ImageNet-1k weights", **cfg: Any) -> dict[str, Any]:
     return _cfg(
         hf_hub_id="timm/swin_tiny_patch4_window7_224.ms_in1k",
         crop_pct=0.9,
         origin_url="https://github.com/microsoft/Swin-Transformer",
-        description="Swin-T's ImageNet-1k weights in the IPSA blocks, with every other block at the identity. "
+        description=f"{inherited} in the IPSA blocks, with every other block at the identity. "
         "A start for fine-tuning, not the paper's weights.",
+        **cfg,
     )
 
 
@@ -305,6 +306,7 @@ def _official_cfg(size: str) -> dict[str, Any]:
 default_cfgs = generate_default_cfgs(
     {
         "cat_tiny.official_in1k": _official_cfg("tiny"),
+        f"cat_tiny.{selection.TAG}": _swin_cfg("Evenly spaced channels and heads of Swin-T", num_classes=0),
         "cat_small.swin_in1k": _swin_cfg(),
         "cat_small.official_in1k": _official_cfg("small"),
         "cat_base.swin_in1k": _swin_cfg(),

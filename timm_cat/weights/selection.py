@@ -1,0 +1,46 @@
+"""Weight selection (Xu et al., arXiv 2311.18823): a narrower Swin from evenly spaced channels and heads of a wider."""
+
+import torch
+from torch import Tensor
+
+from .checkpoint import Tensors, shape_of
+
+TAG = "swin_init"
+HEAD_DIM = 32
+
+
+def _evenly_spaced(tensor: Tensor, dim: int, width: int, source_width: int, groups: int = 1, unit: int = 1) -> Tensor:
+    """Keeps `width / source_width` of the axis: runs of `unit` entries, the same ones in each of its `groups`."""
+    units = tensor.unflatten(dim, (groups, -1, unit))
+    count = units.shape[dim + 1]
+    kept = torch.linspace(0, count - 1, count * width // source_width, device=tensor.device).round().long()
+    return units.index_select(dim + 1, kept).flatten(dim, dim + 2)
+
+
+def _narrowed_axes(name: str, rank: int) -> dict[int, dict[str, int]]:
+    if name == "patch_embed.proj.weight":
+        return {0: {}}
+    if name.endswith("bias_table"):
+        return {1: {}}
+    axes: dict[int, dict[str, int]] = {dim: {} for dim in range(rank)}
+    if ".qkv." in name:
+        axes[0] = {"groups": 3, "unit": HEAD_DIM}
+    elif name.endswith("attn.proj.weight"):
+        axes[1] = {"unit": HEAD_DIM}
+    elif ".downsample." in name:
+        axes[rank - 1] = {"groups": 4}  # One for each of the merged tokens.
+    return axes
+
+
+def select(tensors: Tensors, width: int) -> Tensors:
+    """The state dict of a timm Swin of this `width`, with no classifier: the narrower features would not suit it."""
+    source_width = shape_of(tensors, "patch_embed.proj.weight", 4)[0]
+    if width not in range(HEAD_DIM, source_width + 1, HEAD_DIM):
+        raise ValueError(f"{TAG} keeps whole heads: embed_dim must be a multiple of {HEAD_DIM}, up to {source_width}")
+    selected = {}
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not name.startswith("head.") and not name.endswith("attn_mask"):
+            for dim, layout in _narrowed_axes(name, tensor.dim()).items():
+                tensor = _evenly_spaced(tensor, dim, width, source_width, **layout)
+            selected[name] = tensor
+    return selected
