@@ -72,6 +72,17 @@ def test_int8_sums_do_not_overflow_on_the_worst_input(as_convolution):
         torch.testing.assert_close(torch.from_numpy(exported), expected, rtol=0.02, atol=0.1)
 
 
+@pytest.mark.parametrize("as_convolution", [True, False])
+def test_int8_keeps_the_zeros_of_a_sparse_gelu_output(as_convolution):
+    """Rounded off zero, the idle inputs would add up to more than the one that fires."""
+    layer = torch.nn.Linear(1024, 32, bias=False)
+    layer.weight.data = torch.rand(32, 1024) + 1
+    x, seen = torch.eye(50, 1024)[None] * torch.linspace(5, 50, 50)[:, None], (-torch.ones(1024), torch.ones(1024))
+    x[0, :, -1] = -0.17
+    graph = to_onnx(Int8Linear(layer, seen, True, Scheme(True, as_convolution)).eval(), x)
+    torch.testing.assert_close(OpenVINOEngine(graph, "int8")(x)[0], layer(x).detach(), rtol=0.02, atol=0)
+
+
 def test_the_cache_serves_only_the_same_model(capsys):
     model, images = mini("vit", depth=1), torch.randn(1, 3, 16, 16)
 
@@ -90,9 +101,10 @@ def test_the_cache_serves_only_the_same_model(capsys):
 
 
 @pytest.mark.downloads
-def test_a_pretrained_model_takes_a_blank_example():
-    model = load_model("cat_small", img_size=64)
-    fast = optimize(model, torch.zeros(1, 3, 64, 64), "int8")
+@pytest.mark.parametrize(("name", "size"), [("cat_small", 64), ("vit_classic_base_patch16_224", 224)])
+def test_a_pretrained_model_takes_a_blank_example(name, size):
+    model = load_model(name, img_size=size)
+    fast = optimize(model, torch.zeros(1, 3, size, size), "int8")
     images = photo_batch(model)
     check_agreement(fast(images), model(images), "int8", "On photos it")
 

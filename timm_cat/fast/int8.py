@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from ..layers import CPSA
 
 Range = tuple[Tensor, Tensor]  # The lowest and highest value of each input channel.
-_GELU_MINIMUM = -0.17
+_LEVELS_BELOW_GELU_ZERO = 32  # Of 256: GELU dips only to -0.17.
+# In a ViT, flat patches leave the first block as faint tokens, and the next norm magnifies any error in them.
+_KEPT_EXACT = ("blocks.0.attn.proj", "blocks.0.mlp.act")
 
 
 class Scheme(NamedTuple):
@@ -52,8 +54,8 @@ class Int8Linear(nn.Module):
     def __init__(self, layer: nn.Linear, seen: Range, after_gelu: bool, scheme: Scheme) -> None:
         super().__init__()
         weight, (low, high) = layer.weight.detach().float(), seen
-        # GELU's output is one-sided, so it gets all 256 levels from its minimum up.
-        centre = torch.full_like(low, _GELU_MINIMUM) if after_gelu else (low + high) / 2
+        # Most of GELU's outputs can be zero. Unless that is a level, they all round the same way and the errors add up.
+        centre = torch.zeros_like(low) if after_gelu else (low + high) / 2
         reach = (high - centre).clamp(min=1.0 if after_gelu else 1e-4)
         # SmoothQuant (Xiao et al. 2023): a channel's outliers are shared between activations and weights.
         smoothing = (reach / weight.abs().amax(0).clamp(min=1e-5)).sqrt()
@@ -67,16 +69,18 @@ class Int8Linear(nn.Module):
         self.levels = nn.Buffer((levels.T[:, :, None, None] if self.as_convolution else levels).contiguous())
         self.steps = nn.Buffer(steps)
         self.offset = nn.Buffer(weight @ centre + (0 if layer.bias is None else layer.bias.detach()))
-        self.input_step = nn.Buffer(torch.tensor(1 / 255 if after_gelu else 1 / 127))
         # That convolution would halve the weights' precision to take signed inputs.
         unsigned = after_gelu or self.as_convolution
-        zero = 128 if unsigned and not after_gelu else 0
+        below = _LEVELS_BELOW_GELU_ZERO if after_gelu else 128
+        self.skew = (255 - below) / below
+        self.input_step = nn.Buffer(torch.tensor(1 / (255 - below)))
+        zero = below if unsigned else 0
         self.input_zero = nn.Buffer(torch.tensor(zero, dtype=torch.uint8 if unsigned else torch.int8))
         self.weight_zero = nn.Buffer(torch.zeros(len(steps), dtype=torch.int8))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x * self.gain + self.shift
-        peak = (x if self.after_gelu else x.abs()).amax(-1, keepdim=True) + 1e-12
+        x = x * self.gain if self.after_gelu else x * self.gain + self.shift
+        peak = (torch.maximum(x, x * -self.skew) if self.after_gelu else x.abs()).amax(-1, keepdim=True) + 1e-12
         x = _onnx_op("QuantizeLinear", [x * (1 / peak), self.input_step, self.input_zero], self.input_zero.dtype)
         x = _onnx_op("DequantizeLinear", [x, self.input_step, self.input_zero], torch.float32)
         stored: list[Tensor] = [self.levels, self.steps, self.weight_zero]
@@ -134,12 +138,13 @@ def quantize_(model: nn.Module, scheme: Scheme, calibration: Iterable[Tensor] | 
     for name, layer in model.named_modules():
         parent, _, role = name.rpartition(".")
         if role in ("qkv", "proj", "fc1", "fc2", "reduction") and type(layer) is nn.Linear:
-            if not isinstance(model.get_submodule(parent), CPSA):
+            if not isinstance(model.get_submodule(parent), CPSA) and not name.endswith(_KEPT_EXACT):
                 layers[name] = layer
     ranges = _observe(model, layers, calibration or ())
     for name, layer in layers.items():
-        after_gelu = name.endswith("fc2") and type(model.get_submodule(name[:-3] + "act")) is nn.GELU
-        if after_gelu:
-            model.set_submodule(name[:-3] + "act", PolynomialGELU())
+        activation = name.removesuffix("fc2") + "act"
+        after_gelu = name.endswith("fc2") and type(model.get_submodule(activation)) is nn.GELU
+        if after_gelu and not activation.endswith(_KEPT_EXACT):
+            model.set_submodule(activation, PolynomialGELU())
         seen = ranges.get(name) or _expected_range(model, name, layer)
         model.set_submodule(name, Int8Linear(layer, seen, after_gelu, scheme))
