@@ -79,8 +79,13 @@ class Int8Linear(nn.Module):
         self.weight_zero = nn.Buffer(torch.zeros(len(steps), dtype=torch.int8))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x * self.gain if self.after_gelu else x * self.gain + self.shift
-        peak = (torch.maximum(x, x * -self.skew) if self.after_gelu else x.abs()).amax(-1, keepdim=True) + 1e-12
+        x = x * self.gain
+        if self.after_gelu:
+            reach = torch.maximum(x, x * -self.skew)
+        else:
+            x = x + self.shift
+            reach = x.abs()
+        peak = reach.amax(-1, keepdim=True) + 1e-12
         x = _onnx_op("QuantizeLinear", [x * (1 / peak), self.input_step, self.input_zero], self.input_zero.dtype)
         x = _onnx_op("DequantizeLinear", [x, self.input_step, self.input_zero], torch.float32)
         stored: list[Tensor] = [self.levels, self.steps, self.weight_zero]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import swin
 from .checkpoint import Tensors, shape_of
 
 TAG = "swin_init"
@@ -39,7 +40,7 @@ def select(tensors: Tensors, width: int) -> Tensors:
         raise ValueError(f"{TAG} keeps whole heads: embed_dim must be a multiple of {HEAD_DIM}, up to {source_width}")
     selected = {}
     for name, tensor in tensors.items():
-        if tensor.is_floating_point() and not name.startswith("head.") and not name.endswith("attn_mask"):
+        if not name.startswith("head.") and not name.endswith(swin.BUFFERS):
             for dim, layout in _narrowed_axes(name, tensor.dim()).items():
                 tensor = _evenly_spaced(tensor, dim, width, source_width, **layout)
             selected[name] = tensor

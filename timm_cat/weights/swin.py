@@ -10,6 +10,7 @@ from torch import Tensor
 from .checkpoint import Tensors, count_indices
 
 PREPROCESSING = {"crop_pct": 0.9}
+BUFFERS = ("relative_position_index", "attn_mask")  # Some files hold these, which are not weights.
 
 
 def matches(tensors: Tensors) -> bool:
@@ -34,11 +35,7 @@ def _identity_start(name: str, shape: torch.Size, generator: torch.Generator) ->
 
 def convert(tensors: Tensors, target: Tensors) -> Tensors:
     """Fills `target`'s names and shapes. A tensor missing from a block that Swin does have stays missing."""
-    converted = {
-        _rename(name): tensor
-        for name, tensor in tensors.items()
-        if not name.endswith(("relative_position_index", "attn_mask"))
-    }
+    converted = {_rename(name): tensor for name, tensor in tensors.items() if not name.endswith(BUFFERS)}
     inherited = [count_indices(converted, f"stages.{i}.blocks.") for i in range(count_indices(target, "stages."))]
     generator = torch.Generator().manual_seed(0)
     for name, like in target.items():
