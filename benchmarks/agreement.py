@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from timm_cat import load_model, optimize
-from timm_cat.preprocessing import data_config
+from timm_cat.weights.preprocessing import data_config
 
 CALIBRATION_IMAGES = 32
 FLOAT16_IMAGES = 200  # Few processors are fast at it.

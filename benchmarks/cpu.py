@@ -1,6 +1,7 @@
 """The CPU benchmark: python -m benchmarks.cpu --authors CHECKOUT [--suites ...] [--write]"""
 
 import argparse
+import copy
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ import timm
 import torch
 
 from timm_cat import optimize
+from timm_cat.tasks.devices import mixed_precision
 
 from . import peers, report
 from .harness import Contender, Result, inference, kept_for_backward, peak_memory, race, sizes, training_step
@@ -26,17 +28,50 @@ def _work(kind: str, name: str, images: torch.Tensor) -> str:
     return f"{kind}: {name.removesuffix('_patch16_224')}, {images.shape[2]}×{images.shape[3]}, batch {len(images)}"
 
 
+def _modes(images: torch.Tensor) -> dict[str, tuple[torch.dtype, torch.dtype | None]]:
+    """The weights' type and autocast's. 16 bits are timed only where the processor has them."""
+    modes: Any = {"float32": (torch.float32, None)}
+    if mixed_precision(images.device):
+        modes |= {"bfloat16": (torch.bfloat16, None), "autocast": (torch.float32, torch.bfloat16)}
+    return modes
+
+
+def _race_inference(
+    name: str, models: dict[str, Any], images: torch.Tensor, seconds: float, unlike: str
+) -> Iterator[Result]:
+    """The contender named `unlike` has other weights."""
+    for mode, (dtype, autocast) in _modes(images).items():
+        precision = "float32" if mode == "float32" else "bfloat16"
+        contenders = {
+            label: Contender(
+                inference(copy.deepcopy(model).to(dtype), images.to(dtype), autocast),
+                None if label == unlike else precision,
+            )
+            for label, model in models.items()
+        }
+        yield from race(_work(f"Inference, {mode}", name, images), contenders, len(images), seconds)
+
+
+def _race_training(name: str, models: dict[str, Any], images: torch.Tensor, seconds: float) -> Iterator[Result]:
+    for mode, (dtype, autocast) in _modes(images).items():
+        if dtype == torch.float32:  # Drop path makes the steps random; the golden tests compare gradients.
+            steps = {label: Contender(training_step(model, images, autocast), None) for label, model in models.items()}
+            yield from race(_work(f"Training step, {mode}", name, images), steps, len(images), seconds)
+
+
 def eager(checkout: Path, seconds: float) -> Iterator[Result]:
-    cases = [(name, _images(batch)) for name in CATS for batch in (1, 8)]
+    cases = [(name, _images(batch)) for name in CATS for batch in (1, 16)]
     cases += [
         ("cat_small", _images(*shape))
         for shape in ((1, 32, 32), (19, 64, 64), (1, 97, 130), (3, 300, 451), (1, 896, 1344))
     ]
     for name, images in cases:
-        peer = (peers.authors_classifier if images.shape[2] == 224 else peers.authors_backbone)(checkout, name)
+        is_classifier = images.shape[2] == 224
+        peer = (peers.authors_classifier if is_classifier else peers.authors_backbone)(checkout, name)
         models = {"authors": peer, "timm-cat": peers.our_cat(peer, name)}
-        contenders = {label: Contender(inference(model, images)) for label, model in models.items()}
-        yield from race(_work("Eager", name, images), contenders, len(images), seconds)
+        if is_classifier and name == "cat_small":
+            models[peers.SWIN] = peers.swin()
+        yield from _race_inference(name, models, images, seconds, unlike=peers.SWIN)
 
 
 def optimized(checkout: Path, seconds: float) -> Iterator[Result]:
@@ -50,7 +85,7 @@ def optimized(checkout: Path, seconds: float) -> Iterator[Result]:
         with tempfile.TemporaryDirectory() as folder:
             for engine, run in peers.engines(peer, images, Path(folder)).items():
                 contenders[f"authors, {engine}"] = Contender(run, None if "int8" in engine else "float32")
-        for precision in ("float32", "bfloat16", "int8"):
+        for precision in ("float32", *(["bfloat16"] if mixed_precision(images.device) else []), "int8"):
             contenders[f"timm-cat {precision}"] = Contender(
                 inference(optimize(ours, images, precision), images), precision
             )
@@ -58,19 +93,16 @@ def optimized(checkout: Path, seconds: float) -> Iterator[Result]:
 
 
 def training(checkout: Path, seconds: float) -> Iterator[Result]:
-    for name, images in [*((name, _images(8)) for name in CATS), ("cat_small", _images(3))]:
-        published = peers.authors_classifier(checkout, name, checkpointing=True, drop_path_rate=0.2)
-        models = {
-            "authors": published,
-            "authors, no checkpointing": peers.authors_classifier(checkout, name, drop_path_rate=0.2),
-            "timm-cat": peers.our_cat(published, name, drop_path_rate=0.2),
-        }
-        # Drop path makes the steps random; the golden tests compare gradients.
-        contenders = {label: Contender(training_step(model, images), None) for label, model in models.items()}
-        yield from race(_work("Training step", name, images), contenders, len(images), seconds)
-        if len(images) == 8:
-            kept = {label: kept_for_backward(models[label], images) for label in list(models)[1:]}
-            yield from sizes(_work("Kept for backward", name, images), kept, "MiB/image")
+    images = _images(8)
+    for name in CATS:
+        peer = peers.authors_classifier(checkout, name, drop_path_rate=0.2)
+        models = {"authors": peer, "timm-cat": peers.our_cat(peer, name, drop_path_rate=0.2)}
+        if name == "cat_small":
+            models[peers.SWIN] = peers.swin(drop_path_rate=0.2)
+        yield from _race_training(name, models, images, seconds)
+        for mode, autocast in (("float32", None), ("autocast", torch.bfloat16)) if name == "cat_small" else ():
+            kept = {label: kept_for_backward(model.train(), images, autocast) for label, model in models.items()}
+            yield from sizes(_work(f"Kept for backward, {mode}", name, images), kept, "MiB/image")
 
 
 def _dense_run(checkout: Path | None, height: int, width: int) -> Callable[[], Any]:
@@ -95,15 +127,11 @@ def memory(checkout: Path, seconds: float) -> Iterator[Result]:
 def vits(checkout: Path, seconds: float) -> Iterator[Result]:
     for name in VITS:
         peer, timms, ours = peers.vit_peers(name)
-        int8 = optimize(ours, _images(1), "int8")
-        for images in (_images(1), _images(8)):
-            contenders = {
-                "vit-pytorch": Contender(inference(peer, images)),
-                "timm's ViT": Contender(inference(timms, images), None),
-                "timm-cat": Contender(inference(ours, images)),
-                "timm-cat int8": Contender(inference(int8, images), "int8"),
-            }
-            yield from race(_work("ViT", name, images), contenders, len(images), seconds)
+        models = {"vit-pytorch": peer, "timm's ViT": timms, "timm-cat": ours}
+        for images in (_images(1), _images(16)):
+            yield from _race_inference(name, models, images, seconds, unlike="timm's ViT")
+        if "base" not in name:
+            yield from _race_training(name, models, _images(8), seconds)
 
 
 SUITES = {suite.__name__: suite for suite in (eager, optimized, training, memory, vits)}

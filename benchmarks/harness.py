@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from timm_cat.fast.agreement import as_list, check_agreement
+from timm_cat.engines.agreement import as_list, check_agreement
 
 MIB = 1 << 20
 
@@ -100,7 +100,11 @@ def peak_memory(prepare: Callable[..., Callable[[], Any]], *args: Any) -> float:
         return pool.submit(_peak, prepare, *args).result()
 
 
-def kept_for_backward(model: nn.Module, images: Tensor) -> float:
+def _autocast(images: Tensor, dtype: torch.dtype | None) -> torch.autocast:
+    return torch.autocast(images.device.type, dtype, enabled=dtype is not None)
+
+
+def kept_for_backward(model: nn.Module, images: Tensor, autocast: torch.dtype | None = None) -> float:
     """MiB per image that autograd saves, weights apart."""
     storages = {}
 
@@ -108,15 +112,15 @@ def kept_for_backward(model: nn.Module, images: Tensor) -> float:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), _autocast(images, autocast):
         model(images)
     for parameter in model.parameters():
         storages.pop(parameter.untyped_storage().data_ptr(), None)
     return sum(storage.nbytes() for storage in storages.values()) / MIB / len(images)
 
 
-def inference(model: Callable[[Tensor], Any], images: Tensor) -> Callable[[], Any]:
-    return torch.no_grad()(lambda: model(images))
+def inference(model: Callable[[Tensor], Any], images: Tensor, autocast: torch.dtype | None = None) -> Callable[[], Any]:
+    return torch.no_grad()(_autocast(images, autocast)(lambda: model(images)))
 
 
 def training_step(model: nn.Module, images: Tensor, autocast: torch.dtype | None = None) -> Callable[[], None]:
@@ -126,7 +130,7 @@ def training_step(model: nn.Module, images: Tensor, autocast: torch.dtype | None
 
     def step() -> None:
         model.train()
-        with torch.autocast(images.device.type, autocast, enabled=autocast is not None):
+        with _autocast(images, autocast):
             loss = nn.functional.cross_entropy(model(images), labels)
         loss.backward()
         optimizer.step()

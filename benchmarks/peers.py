@@ -14,8 +14,10 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from timm_cat.extras import require, require_openvino
+from timm_cat.engines.extras import require, require_openvino
 from timm_cat.models import cat, vit
+
+SWIN = "timm's Swin-T"
 
 
 def _import(path: Path) -> Any:
@@ -63,9 +65,13 @@ def authors_backbone(checkout: Path, name: str, **args: Any) -> nn.Module:
 def our_cat(peer: nn.Module, name: str, **args: Any) -> nn.Module:
     if hasattr(peer, "norm0"):
         args |= {"features_only": True, "stage_norms": True}
-    return timm.create_model(
-        name, pretrained=True, pretrained_cfg_overlay={"state_dict": peer.state_dict()}, **args
-    ).eval()
+    overlay = {"state_dict": peer.state_dict()}
+    return timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **args).eval()
+
+
+def swin(**args: Any) -> nn.Module:
+    """What people would pick in place of CAT. It has three quarters of cat_small's multiply-adds."""
+    return timm.create_model("swin_tiny_patch4_window7_224", **args).eval()
 
 
 def vit_peers(name: str) -> tuple[nn.Module, nn.Module, nn.Module]:

@@ -1,13 +1,20 @@
 """Results as Markdown tables and a chart."""
 
 import re
+import timeit
 from pathlib import Path
 
-from timm_cat.extras import require
+import torch
+
+from timm_cat.engines.extras import require
 
 from .harness import Result
 
 DOCS = Path(__file__).parents[1] / "docs"
+_INSTRUCTION_SETS = {
+    **{"avx2": "AVX2", "avx_vnni": "AVX-VNNI", "avx512_f": "AVX-512", "avx512_vnni": "VNNI"},
+    **{"avx512_bf16": "bfloat16", "amx_bf16": "AMX", "neon": "NEON"},
+}
 
 
 def _cell(result: Result | None) -> str:
@@ -28,10 +35,24 @@ def table(results: list[Result]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (grid[0], ["---"] * len(grid[0]), *grid[1:])) + "\n"
 
 
+def machine() -> str:
+    features = torch.cpu.get_capabilities()
+    sets = [label for name, label in _INSTRUCTION_SETS.items() if features.get(name)]
+    name, cores = features.get("cpu_name", "a processor"), torch.get_num_threads()
+    speed, release = f"{_gigaflops():.0f} GFLOP/s in float32", torch.__version__.partition("+")[0]
+    return f"{cores} cores of {name} ({', '.join(sets)}; {speed}), with torch {release}"
+
+
+def _gigaflops(side: int = 2048) -> float:
+    """Virtual machines give very different processors one name."""
+    matrix = torch.ones(side, side)
+    return 2 * side**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=5)) / 1e9
+
+
 def write_table(suite: str, results: list[Result]) -> None:
-    page = DOCS / "speed.md"
+    page, caption = DOCS / "speed.md", f"On {machine()}:\n\n"
     pattern = re.compile(rf"(?<=<!-- {suite} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    text = pattern.sub(lambda _: table(results), page.read_text(encoding="utf-8"), count=1)
+    text = pattern.sub(lambda _: caption + table(results), page.read_text(encoding="utf-8"), count=1)
     page.write_text(text, encoding="utf-8")
 
 

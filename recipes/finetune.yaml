@@ -1,4 +1,5 @@
 # Fine-tunes on a folder with train/<class>/ and validation/<class>/. Pass --data-dir and --num-classes.
+# `timm-cat finetune` takes its settings from this file too.
 model: cat_small
 pretrained: true
 head_init_scale: 0.0  # A random head would send noise into the pretrained weights.
@@ -14,8 +15,7 @@ clip_grad: 5.0
 lr: 1.0e-4
 sched: cosine
 sched_on_updates: true
-warmup_epochs: 0.1
-warmup_lr: 1.0e-6
+warmup_epochs: 0  # Under a zero head, the other weights' gradients start at zero.
 min_lr: 1.0e-6
 
 crop_pct: 0.95

@@ -1,11 +1,18 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from timm_cat.cli import run
+from timm_cat.shortcuts import blocks
+from timm_cat.shortcuts.algebra import Algebra
+from timm_cat.shortcuts.cpu import matmul
+from timm_cat.shortcuts.cpu import route as cpu_route
+from timm_cat.shortcuts.cuda import Cuda
 
 from .loopback_hub import LoopbackHub
+from .support import plain
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # One thread for each worker and its children, or they fight over the cores.
@@ -29,6 +36,24 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture(params=["default", "tiled-mkl", "tiled-onednn", "compilers", "cuda", "plain"])
+def route(request, monkeypatch):
+    """Takes small models on this CPU down each way that large ones take on any processor or device."""
+    if request.param.startswith("tiled"):
+        monkeypatch.setattr(cpu_route, "TILE_VALUES", 2000)
+        monkeypatch.setattr(cpu_route, "MIN_TILE_TOKENS", 1)
+        monkeypatch.setattr(matmul, "_MIN_ONEDNN_WORK", 1)
+        monkeypatch.setattr(matmul, "_LARGE_WEIGHT", 1)
+        monkeypatch.setattr(matmul, "_BLOCK_WIDTHS", [4, 2])
+        monkeypatch.setattr(
+            matmul, "_PREFERS_ONEDNN", "onednn" in request.param and torch.backends.mkldnn.is_available()
+        )
+    if request.param in ("compilers", "cuda"):
+        monkeypatch.setattr(blocks, "Cpu", Cuda if request.param == "cuda" else Algebra)
+    with plain() if request.param == "plain" else nullcontext():
+        yield request.param
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Small models, sample data and comparisons that the tests share."""
 
+import argparse
 import os
 import random
 import subprocess
@@ -75,6 +76,15 @@ def set_fused(model, fused):
     return model
 
 
+def plain():
+    """Within this context every module is called, as a global hook must see them all."""
+    return torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: None)
+
+
+def relative_error(actual, expected):
+    return float((actual.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm())
+
+
 def close(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
@@ -116,6 +126,11 @@ def colour_folder(root, per_class=8):
                 pixels[..., channel] += 120
                 Image.fromarray(pixels.numpy()).save(root / split / name / f"{split}-{name}-{index}.png")
     return root
+
+
+def train_args(**stated):
+    """What train.py saves as `args`, as far as loading reads it."""
+    return argparse.Namespace(**{"model": "cat_tiny", "model_kwargs": {}} | stated)
 
 
 def python(*args, env=None, check=True, cwd=ROOT):

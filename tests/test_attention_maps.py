@@ -2,10 +2,11 @@ import pytest
 import torch
 from PIL import Image
 
-from timm_cat import attention_maps
-from timm_cat.attention_picture import heat_maps
+from benchmarks.evidence import make_mosaic, peak_quarter
+from timm_cat import attention_maps, load_model
+from timm_cat.tasks.evidence import class_evidence, over_pixels
 
-from .support import GOLDEN, close, mini, photo
+from .support import GOLDEN, close, mini, photo, photo_batch
 
 
 def test_cat_maps_are_the_weights_that_the_layers_use():
@@ -53,12 +54,23 @@ def test_the_model_is_left_as_it_was_even_after_an_error(kind):
     assert state() == before
 
 
-def test_attention_that_cannot_reach_the_output_gets_no_heat():
-    model = mini()
-    for stage in model.stages:
-        torch.nn.init.zeros_(stage.blocks[0].cpsa.attn.proj.weight)
-    heat = heat_maps(model, torch.randn(3, 50, 70))
-    assert heat["IPSA"].shape == (50, 70) and heat["IPSA"].any() and not heat["CPSA"].any()
+@pytest.mark.parametrize(("kind", "args"), [("cat", {}), ("vit", {"global_pool": "avg", "class_token": False})])
+def test_with_mean_pooling_the_evidence_is_the_head_on_each_token(kind, args):
+    model, pixels = mini(kind, **args).requires_grad_(False), torch.randn(3, 50, 70)
+    evidence, head = class_evidence(model, pixels, 4), model.get_classifier()
+    tokens = model.forward_features(pixels[None])[0]
+    tokens = tokens.flatten(1).T if kind == "cat" else tokens
+    close(evidence.flatten() * len(tokens) + head.bias[4], head(tokens)[:, 4], 1e-5)
+    assert over_pixels(model, evidence, pixels.shape[1:]).shape == (50, 70)
+
+
+@pytest.mark.downloads
+@pytest.mark.parametrize("name", ["cat_small", "vit_classic_tiny_patch16_224"])
+def test_a_classs_evidence_peaks_in_its_own_photo(name):
+    model = load_model(name)
+    mosaic = make_mosaic(photo_batch(model))
+    tabby, espresso = 281, 967
+    assert [peak_quarter(class_evidence(model, mosaic, index)) for index in (tabby, espresso)] == [0, 1]
 
 
 def test_the_picture(cli, tmp_path):

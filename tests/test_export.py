@@ -5,8 +5,9 @@ import onnxruntime
 import pytest
 import torch
 
-from timm_cat import export, export_onnx, load_model
-from timm_cat.fast.agreement import check_agreement
+from timm_cat import export_onnx, load_model
+from timm_cat.engines import export
+from timm_cat.engines.agreement import check_agreement
 
 from .support import GOLDEN, ROOT, close, golden, mini
 

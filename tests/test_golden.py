@@ -8,27 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from timm_cat import load_model
-from timm_cat.layers import cpu_path, matmul
-from timm_cat.models import cat
 from timm_cat.weights import official
 
-from .support import GOLDEN, close, golden, set_fused
+from .support import GOLDEN, close, golden
 
 
-@pytest.fixture(params=["default", "tiled-mkl", "tiled-onednn", "modules", "unfused"])
-def load(request, monkeypatch):
-    if request.param.startswith("tiled"):  # Takes the small model down the paths that large ones take.
-        monkeypatch.setattr(cpu_path, "_TILE_VALUES", 2000)
-        monkeypatch.setattr(cpu_path, "_MIN_TILE_TOKENS", 1)
-        monkeypatch.setattr(matmul, "_MIN_ONEDNN_WORK", 1)
-        monkeypatch.setattr(matmul, "_LARGE_WEIGHT", 1)
-        monkeypatch.setattr(matmul, "_BLOCK_WIDTHS", [4, 2])
-        monkeypatch.setattr(
-            matmul, "_PREFERS_ONEDNN", "onednn" in request.param and torch.backends.mkldnn.is_available()
-        )
-    if request.param == "modules":  # As on a GPU, or under a tracer.
-        monkeypatch.setattr(cat, "runs_eagerly_on_cpu", lambda x: False)
-    return lambda **args: set_fused(load_model(GOLDEN, **args), request.param != "unfused")
+@pytest.fixture
+def load(route):
+    return lambda **args: load_model(GOLDEN, **args)
 
 
 @pytest.mark.parametrize(("name", "count"), [("cat_tiny", 16870996), ("cat_small", 37294258), ("cat_base", 51531922)])

@@ -1,9 +1,11 @@
 """Hub folders: written, pushed and loaded back."""
 
 import json
+import os
 import re
 import signal
 import sys
+from unittest import mock
 
 import pytest
 import timm
@@ -11,9 +13,10 @@ import torch
 from huggingface_hub import ModelCard
 
 from timm_cat import load_model, save_model
+from timm_cat.files import place, staged
 from timm_cat.hub import folder as hub_folder
 from timm_cat.hub.registry import write_hub_configs
-from timm_cat.labels import class_names
+from timm_cat.loading.labels import class_names
 
 from .support import GOLDEN, ROOT, close, dense, golden, mini, python, random_architecture
 
@@ -118,10 +121,12 @@ def test_push_then_load_in_a_new_process_online_and_offline(hub, tmp_path):
     assert hub.repos["me/cat"]["private"] and set(hub.repos["me/cat"]["files"]) == set(hub_folder.FILES)
     script = (
         "import json, timm, torch; model = timm.create_model('hf-hub:me/cat', pretrained=True).eval();"
-        "print(json.dumps([model(torch.ones(1, 3, 40, 40)).tolist(), model.pretrained_cfg['label_names']]))"
+        "print(json.dumps([model(torch.ones(1, 3, 40, 40)).tolist(), model.pretrained_cfg['label_names']]));"
     )
     expected = [load_model(GOLDEN)(torch.ones(1, 3, 40, 40)).tolist(), list("abcdefghij")]
+    script += f"import timm_cat; timm_cat.load_model('hf-hub:me/cat', cache_dir={str(tmp_path / 'mine')!r})"
     assert json.loads(python("-c", script, env=hub.env).stdout) == expected
+    assert {path.name for path in (tmp_path / "mine").rglob("snapshots/*/*")} == {"config.json", "model.safetensors"}
     hub.drop = "/"
     assert json.loads(python("-c", script, env=hub.env | {"HF_HUB_OFFLINE": "1"}).stdout) == expected
 
@@ -129,9 +134,54 @@ def test_push_then_load_in_a_new_process_online_and_offline(hub, tmp_path):
 def test_push_replaces_no_model_without_force(hub, tmp_path):
     assert command(hub, "convert", GOLDEN, tmp_path / "a", "--push", "cat", "--public").returncode == 0
     before = dict(hub.repos["me/cat"]["files"])
-    result = command(hub, "convert", GOLDEN, tmp_path / "b", "--push", "me/cat", "--crop-pct", 0.5)
+    result = command(hub, "convert", GOLDEN, tmp_path / "b", "--push", "me/cat", "--public", "--crop-pct", 0.5)
     assert result.returncode == 1 and "--force" in result.stderr
     assert hub.repos["me/cat"] == {"private": False, "files": before}
+
+
+def test_a_public_repository_needs_public_and_a_bad_licence_makes_none(hub, cli, tmp_path):
+    hub.repos["me/open"] = {"private": False, "files": {}}
+    assert "licence identifier" in cli("convert", GOLDEN, tmp_path / "a", "--license", "MIT License")[2]
+    assert (
+        cli("convert", GOLDEN, tmp_path / "a")[0] == cli("convert", GOLDEN, tmp_path / "b", "--license", "made-up")[0]
+    )
+    script = """
+import pytest, timm_cat
+with pytest.raises(PermissionError, match="--public"):
+    timm_cat.push_folder("a", "me/open", force=True)
+with pytest.raises(ValueError, match="license"):
+    timm_cat.push_folder("b", "me/new")
+"""
+    python("-c", script, env=hub.env, cwd=tmp_path)
+    assert hub.repos == {"me/open": {"private": False, "files": {}}}
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_of_two_writers_to_one_folder_the_second_fails(exists, tmp_path, monkeypatch):
+    first, out, real = mini(), tmp_path / "out", hub_folder.check_agreement
+
+    def overtaken(*args):
+        monkeypatch.setattr(hub_folder, "check_agreement", real)
+        save_model(first, out)
+
+    if exists:
+        out.mkdir()
+    monkeypatch.setattr(hub_folder, "check_agreement", overtaken)
+    with pytest.raises(FileExistsError, match="--force"):
+        save_model(mini(), out)
+    close(load_model(out).state_dict(), first.state_dict(), 0)
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_of_two_writers_to_one_file_the_second_fails(has_links, tmp_path, monkeypatch):
+    if not has_links:
+        monkeypatch.setattr(os, "link", mock.Mock(side_effect=PermissionError))
+    with staged(tmp_path / "out") as first, staged(tmp_path / "out") as second:
+        first.write_text("first"), second.write_text("second")
+        place(first, tmp_path / "out", force=False)
+        with pytest.raises(FileExistsError, match="--force"):
+            place(second, tmp_path / "out", force=False)
+    assert contents(tmp_path) == {"out": b"first"}
 
 
 @pytest.mark.parametrize(

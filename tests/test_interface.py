@@ -7,11 +7,12 @@ import re
 import pytest
 import timm
 import torch
+import torchvision.models.feature_extraction
 from timm.models._features_fx import create_feature_extractor
 from timm.optim import create_optimizer_v2
 from timm.utils import AttentionExtract
 
-from .support import MINIS, close, dense, gradients, mini, random_architecture, set_fused
+from .support import MINIS, close, gradients, mini, set_fused
 
 kinds = pytest.mark.parametrize("kind", MINIS)
 
@@ -26,23 +27,6 @@ def test_any_size_gives_every_weight_a_gradient(kind, shape):
     assert all(parameter.grad is not None and parameter.grad.isfinite().all() for parameter in model.parameters())
     with torch.no_grad():
         assert model.eval()(torch.randn(shape)).shape == (shape[0], 10)
-
-
-@pytest.mark.parametrize("seed", range(16))
-def test_shortcuts_match_the_plain_path_with_drop_path(seed):
-    name, args = random_architecture(seed)
-    model = dense(timm.create_model(name, drop_path_rate=0.4, **args)).train()
-    images = torch.randn(3, args["in_chans"], 5 + 3 * seed, 50 - 2 * seed)
-    plain = set_fused(copy.deepcopy(model), False)
-    for module in plain.modules():
-        module.register_forward_hook(lambda *_: None)  # A watched module is always called.
-    results = []
-    for each in (model, plain):
-        torch.manual_seed(seed)
-        results.append(gradients(each, images))
-    close(*results)
-    with torch.no_grad():
-        close(model.eval()(images), plain.eval()(images))
 
 
 @kinds
@@ -185,6 +169,22 @@ def test_second_derivatives_and_torch_func(kind):
             results.append(torch.autograd.grad(slope.square().sum(), images)[0])
     close(*results)
     close(torch.func.grad(lambda x: model(x).sum())(images), slope)
+
+
+@kinds
+def test_timms_keywords_for_any_size_and_torchvisions_extractor(kind):
+    model = mini(kind, dynamic_img_size=True, strict_img_size=False, dynamic_img_pad=True)
+    images = torch.randn(1, 3, 40, 56)
+    traced = torchvision.models.feature_extraction.create_feature_extractor(
+        model, ["head.fc" if kind == "cat" else "head"]
+    )
+    close(*traced(images).values(), model(images))
+
+
+def test_output_stride():
+    assert timm.create_model("cat_tiny", output_stride=32, features_only=True, device="meta").feature_info.reduction()
+    with pytest.raises(ValueError, match="output_stride=16 needs dilated convolutions.*last stride is 32"):
+        timm.create_model("cat_tiny", output_stride=16, features_only=True, device="meta")
 
 
 def test_weight_decay_and_layer_decay_groups():

@@ -3,13 +3,13 @@
 import random
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from timm.models.swin_transformer import window_partition, window_reverse
 from torch import nn
 
 from timm_cat import CPSA, IPSA
-from timm_cat.layers.attention import attend_aligned
 from timm_cat.layers.positions import resize_grid
 
 from .support import close, dense
@@ -40,16 +40,39 @@ def test_against_multihead_attention(kind, seed):
     close(layer(x), expected[:, :height, :width], 1e-5)
 
 
-@pytest.mark.parametrize(("features", "biased"), [(49, False), (32, True), (5, True)])
-def test_attention_in_cudas_layout_and_batch_limit(features, biased):
-    q, k, v = inputs = torch.randn(3, 11, 2, 49, features, requires_grad=True)
-    bias = torch.randn(1, 2, 49, 49) if biased else None
-    outputs = (
-        attend_aligned(q, k, v, bias, 0.2, 0.0, max_batch=4),
-        F.scaled_dot_product_attention(q, k, v, bias, scale=0.2),
-    )
-    close(*outputs, 1e-5)
-    close(*(torch.autograd.grad(output.square().sum(), inputs, retain_graph=True) for output in outputs))
+@pytest.mark.parametrize("window", [(1, 1), (7, 7), (2, 5)])
+def test_the_relative_bias_is_timms(window):
+    ours, timms = dense(IPSA(6, 3, window)).rel_pos, timm.layers.RelPosBias(window, 3)
+    timms.load_state_dict(ours.state_dict())
+    close(ours.get_bias(), timms.get_bias(), 0)
+
+
+@pytest.mark.parametrize(("old", "new"), [((7, 7), (12, 12)), ((2, 3), (5, 4)), ((1, 1), (3, 3))])
+def test_cpsa_with_a_larger_window_gives_the_enlarged_result(old, new):
+    def enlarged(x):
+        windows = window_partition(x, old).permute(0, 3, 1, 2)
+        windows = F.interpolate(windows, new, mode="bicubic", antialias=True).permute(0, 2, 3, 1)
+        return window_reverse(windows.contiguous(), new, 2 * new[0], 3 * new[1])
+
+    layer, x = dense(CPSA(old)), torch.randn(2, 2 * old[0], 3 * old[1], 4)
+    expected = enlarged(layer(x))
+    layer.set_window_size(new)
+    close(layer(enlarged(x)), expected, 1e-5)
+
+
+@pytest.mark.parametrize(("old", "new"), [(7, 12), (7, 4), (7, 1), (2, 3)])
+def test_ipsa_with_another_window_has_the_bias_of_timms_swin(old, new):
+    ours, timms = dense(IPSA(6, 3, old)), timm.models.swin_transformer.WindowAttention(6, 3, window_size=old)
+    timms.relative_position_bias_table.data.copy_(ours.rel_pos.relative_position_bias_table)
+    ours.set_window_size(new), timms.set_window_size((new, new))
+    close(ours.rel_pos.relative_position_bias_table, timms.relative_position_bias_table, 1e-6)
+
+
+def test_a_window_of_one_token_grows():
+    layer = dense(IPSA(6, 3, 1))
+    before = layer.rel_pos.get_bias()
+    layer.set_window_size(4)
+    close(layer.rel_pos.get_bias(), before.expand(1, 3, 16, 16), 1e-6)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 20), (9, 5), (30, 31)])

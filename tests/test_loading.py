@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from timm_cat import CheckpointError, load_model
-from timm_cat.labels import class_names
+from timm_cat.loading.labels import class_names
 
-from .support import GOLDEN, ROOT, close, colour_folder, dense, golden, golden_state, mini, random_architecture
+from .support import GOLDEN, ROOT, close, dense, golden, golden_state, random_architecture
 
 
 def test_the_authors_checkpoint_needs_no_yacs_and_leaves_torch_as_it_was():
@@ -80,30 +80,6 @@ def test_a_new_head_keeps_the_rest():
     model, images = load_model(GOLDEN, num_classes=3), torch.randn(1, 3, 40, 40)
     assert model(images).shape == (1, 3)
     close(model.forward_features(images), load_model(GOLDEN).forward_features(images), 0)
-
-
-def test_labels_follow_timms_class_order(tmp_path):
-    torch.save(mini(num_classes=3).state_dict(), tmp_path / "w.pth")
-    data = colour_folder(tmp_path / "data", 1)
-    order = list(timm.data.ImageDataset(str(data / "train")).reader.class_to_idx)
-    (tmp_path / "map.txt").write_bytes("\r\n".join([*order, "", ""]).encode("utf-8-sig"))
-    for labels in (data, data / "train", tmp_path / "map.txt"):
-        assert class_names(load_model(tmp_path / "w.pth", labels=labels)) == order
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"a\nb", "2 class names"),
-        (b"a\n\nb", "line 2"),
-        (b"a\nb\na", "more than one"),
-        ("a\nb\nc".encode("utf-16"), "UTF-8"),
-    ],
-)
-def test_bad_labels(content, message, tmp_path):
-    (tmp_path / "map.txt").write_bytes(content)
-    with pytest.raises(ValueError, match=f"map.txt.*{message}"):
-        load_model(GOLDEN, labels=tmp_path / "map.txt")
 
 
 def test_a_named_architecture_must_fit_the_file():

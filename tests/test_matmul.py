@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from timm_cat.layers import matmul
+from timm_cat.shortcuts.cpu import matmul
 
 from .support import close
 
@@ -21,4 +21,6 @@ def test_every_route_is_a_linear_layer(seed, onednn, monkeypatch):
     actual = matmul.linear(x, weight, bias, gelu)
     close(actual, (F.gelu(exact) if gelu else exact).float())
     grad_rows, flat = actual.flatten(0, -2) / 100, x.flatten(0, -2)
-    close(matmul.weight_gradient(grad_rows, flat), (grad_rows.double().T @ flat.double()).float())
+    gradient = matmul.weight_gradient(weight, grad_rows, flat)
+    close(gradient, (grad_rows.double().T @ flat.double()).float())
+    assert not len(flat) or gradient.stride() == weight.stride()

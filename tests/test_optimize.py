@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from timm_cat import load_model, optimize
-from timm_cat.fast.agreement import check_agreement
-from timm_cat.fast.cache import cache_folder
-from timm_cat.fast.int8 import Int8Linear, PolynomialGELU, Scheme
-from timm_cat.fast.onnx_graph import to_onnx
-from timm_cat.fast.openvino_engine import OpenVINOEngine
+from timm_cat.engines.agreement import check_agreement
+from timm_cat.engines.cache import cache_folder
+from timm_cat.engines.int8 import Int8Linear, PolynomialGELU, Scheme
+from timm_cat.engines.onnx_graph import to_onnx
+from timm_cat.engines.openvino_engine import OpenVINOEngine
 
 from .support import GOLDEN, close, golden, mini, photo, photo_batch, python
 
-optimize_module = importlib.import_module("timm_cat.fast.optimize")
+optimize_module = importlib.import_module("timm_cat.engines.optimize")
 
 
 def test_golden_logits_at_any_batch_and_size_from_several_threads():
@@ -143,5 +143,5 @@ def test_predict_with_a_precision(cli, tmp_path):
 
 
 def test_openvino_is_imported_without_its_telemetry():
-    script = "import sys, timm_cat.extras as e; e.require_openvino(); print(*sys.modules)"
+    script = "import sys, timm_cat.engines.extras as e; e.require_openvino(); print(*sys.modules)"
     assert not any(name.startswith("openvino_telemetry") for name in python("-c", script).stdout.split())

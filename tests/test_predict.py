@@ -2,17 +2,18 @@
 
 import json
 import os
+import struct
 
 import numpy as np
 import pytest
 import timm
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from timm_cat import load_model, save_model
-from timm_cat.images import Preprocessor
+from timm_cat.tasks.images import Preprocessor
 
-from .support import GOLDEN, close, mini, photo
+from .support import GOLDEN, close, mini, photo, train_args
 
 
 def timms_pixels(model, image):
@@ -57,6 +58,27 @@ def test_large_and_thin_jpegs_read_as_timm_reads_them(size, mode, tmp_path):
     assert (
         Preprocessor(model)(tmp_path / "a.jpg") - timms_pixels(model, Image.open(tmp_path / "a.jpg"))
     ).abs().mean() < 0.02
+
+
+@pytest.mark.parametrize("form", saved_forms(), ids=lambda form: form[0])
+def test_a_train_py_model_reads_as_its_validation_did(form, cli, tmp_path):
+    name, image, options, _ = form
+    image.save(tmp_path / name, **options)
+    torch.save({"state_dict": mini().state_dict(), "args": train_args()}, tmp_path / "last.pth.tar")
+    assert cli("convert", tmp_path / "last.pth.tar", tmp_path / "m")[0] == 0
+    model = load_model(tmp_path / "m")
+    close(Preprocessor(model)(tmp_path / name), timms_pixels(model, Image.open(tmp_path / name)), 0)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_an_odd_exif_tag_changes_nothing(orientation, tmp_path):
+    turned = struct.pack("<HHIHH", 274, 3, 1, orientation, 0)
+    resolution_as_text = struct.pack("<HHI4s", 282, 2, 3, b"72\0\0")
+    for name, tags in (("clean.jpg", [turned]), ("odd.jpg", [turned, resolution_as_text])):
+        exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + b"".join(tags) + bytes(4)
+        photo().resize((90, 60)).save(tmp_path / name, exif=exif)
+    model, shown = mini(), ImageOps.exif_transpose(Image.open(tmp_path / "clean.jpg"))
+    close(Preprocessor(model)(tmp_path / "odd.jpg"), timms_pixels(model, shown), 0)
 
 
 def test_a_folder_with_bad_and_other_files(cli, tmp_path):

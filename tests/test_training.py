@@ -1,8 +1,10 @@
 """timm's scripts, unmodified, and the recipes. Set TIMM_REPO to a checkout of timm: its scripts are not on PyPI."""
 
 import argparse
+import csv
 import json
 import os
+import runpy
 import shutil
 from pathlib import Path
 
@@ -11,12 +13,14 @@ import pytest
 import timm
 import torch
 import yaml
+from PIL import Image
 from timm.optim import create_optimizer_v2
 from timm.scheduler import create_scheduler_v2
 from timm.utils import CheckpointSaver, ModelEmaV3
 
-from timm_cat import load_model
-from timm_cat.labels import class_names
+from timm_cat import load_model, save_model
+from timm_cat.loading.labels import class_names
+from timm_cat.tasks.images import Preprocessor
 
 from .support import MINIS, ROOT, close, colour_folder, mini, python
 
@@ -74,6 +78,40 @@ def test_train_resume_validate_convert_predict(script, cli, tmp_path):
     assert 100 * sum(right) / len(right) == pytest.approx(result["top1"], abs=0.01) and result["top1"] > 60
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--class-map map.txt --input-size 3 24 40 --interpolation nearest --std 0.5 --model-ema",
+        "--dataset torch/image_folder --img-size 32 --crop-pct 0.6 --gp max --torchscript",
+        "--in-chans 1 --img-size 32 --mean 0.2 --std 0.7 --no-prefetcher",
+        "--input-img-mode RGBA --input-size 4 32 32 --mean 0.5 --std 0.5",
+        "--model local-dir:start --pretrained",
+        "--pretrained --pretrained-path start.pth --train-img-sizes 16 24",
+    ],
+)
+def test_predict_agrees_with_the_runs_own_validation(flags, script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path in colour_folder(tmp_path / "data", 4).rglob("*.png"):
+        image = Image.open(path).convert("RGBA")
+        image.putalpha(Image.linear_gradient("L").resize(image.size))
+        image.save(path)
+    Path("map.txt").write_text("blue\n2-red\n10-green")
+    start = mini(num_classes=3, global_pool="max", act_layer="relu", img_size=40, window_size=5)
+    start.pretrained_cfg.update(mean=(0.1, 0.5, 0.9), crop_pct=0.5, crop_mode="squash")
+    save_model(start, "start"), torch.save(start.state_dict(), "start.pth")
+    fixed = "--data-dir data --model cat_tiny --num-classes 3 --device cpu -j 1 -b 12 --epochs 1 --warmup-epochs 0"
+    fixed += " --opt adamw --lr 0.02 --output . --experiment run"
+    python(script("train.py"), *fixed.split(), *SMALL, *flags.split(), cwd=tmp_path)
+    shutil.rmtree("start")
+
+    model = load_model("run/last.pth.tar", labels="data", use_ema="--model-ema" in flags)
+    paths = sorted(Path("data/validation").rglob("*.png"))
+    labels = torch.tensor([class_names(model).index(path.parent.name) for path in paths])
+    loss = torch.nn.functional.cross_entropy(model(torch.stack(list(map(Preprocessor(model), paths)))), labels)
+    (row,) = csv.DictReader(Path("run/summary.csv").read_text().splitlines())
+    assert loss.item() == pytest.approx(float(row["eval_loss"]), abs=1e-5)
+
+
 @pytest.mark.parametrize("name", ["cat_tiny", "vit_sincos_tiny_patch4_32"])
 def test_timms_onnx_export(script, name, tmp_path):
     model, images = timm.create_model(name).eval(), torch.randn(2, 3, 64, 64)
@@ -93,10 +131,12 @@ def test_timms_onnx_export(script, name, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
-def test_train_py_knows_every_key_of_a_recipe(script, recipe, tmp_path):
-    script("train.py")
-    known = python("-c", "import train; print(*vars(train.parser.parse_args([])))", cwd=tmp_path).stdout.split()
-    assert set(yaml.safe_load(recipe.read_text())) <= set(known)
+def test_a_recipes_values_have_the_types_that_train_py_declares(script, recipe):
+    actions = {action.dest: action for action in runpy.run_path(script("train.py"))["parser"]._actions}
+    for key, value in yaml.safe_load(recipe.read_text()).items():
+        action = actions[key]
+        declared = action.type or (bool if action.nargs == 0 else type(action.default))
+        assert all(type(each) is declared for each in (value if isinstance(value, list) else [value])), key
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
@@ -119,7 +159,7 @@ def test_the_calls_that_train_py_makes(kind, tmp_path):
     dataset = timm.data.create_dataset("", str(colour_folder(tmp_path / "data")), split="train")
     options = {"is_training": True, "use_prefetcher": False, "num_workers": 0, "persistent_workers": False}
     loader = timm.data.create_loader(dataset, (3, 32, 32), 8, **options)
-    args = argparse.Namespace(model=MINIS[kind][0], model_kwargs=MINIS[kind][1], img_size=32)
+    args = argparse.Namespace(model=MINIS[kind][0], model_kwargs=MINIS[kind][1], img_size=32, model_ema_decay=0.5)
     saver = CheckpointSaver(model, optimizer, args, ema, checkpoint_dir=tmp_path, recovery_dir=tmp_path)
     for epoch in range(epochs):
         for images, labels in loader:

@@ -23,6 +23,16 @@ def test_timm_wrapper_loads_our_folder(kind, tmp_path):
     assert wrapper.config.id2label == {0: "a", 1: "b", 2: "c"}
 
 
+@pytest.mark.parametrize("name", ["cat_tiny", "vit_sincos_tiny_patch16_224"])
+def test_detr_comes_back_the_same(name, tmp_path):
+    backbone = transformers.TimmBackboneConfig(backbone=name, out_indices=[1, 2, 3])
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    saved = transformers.DetrModel(transformers.DetrConfig(backbone_config=backbone, **sizes)).eval()
+    saved.save_pretrained(tmp_path)
+    loaded, images = transformers.DetrModel.from_pretrained(tmp_path), torch.randn(1, 3, 64, 64)
+    close(*(model.backbone(images, torch.ones(1, 64, 64))[-1][0] for model in (loaded, saved)), 1e-6)
+
+
 def test_timm_backbone():
     backbone = dense(
         transformers.TimmBackbone(transformers.TimmBackboneConfig(backbone="cat_tiny", out_indices=[1, 3]))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from timm_cat import CPSA, IPSA, load_model, optimize
-from timm_cat.fast.agreement import check_agreement
+from timm_cat.engines.agreement import check_agreement
 
 from ..support import GOLDEN, close, dense, golden, gradients, mini
 from . import DEVICE, HAS_GPU, needs_gpu

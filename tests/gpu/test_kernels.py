@@ -5,10 +5,10 @@ import random
 
 import pytest
 import torch
-
-from timm_cat import CPSA, IPSA, load_model
 from timm_cat.kernels import coverage, ops
 from timm_cat.kernels.self_check import compare_with_plain_path
+
+from timm_cat import CPSA, IPSA, load_model
 
 from ..support import GOLDEN, close, dense, golden, gradients, mini
 from . import DEVICE, DTYPES, HAS_GPU

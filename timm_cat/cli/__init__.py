@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from .arguments import parser
-from .commands import COMMANDS, complain
+from .commands import COMMANDS
+from .printing import complain
 
 
 def run(argv: Sequence[str] | None = None) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from ..preprocessing import PREPROCESSING_KEYS
+from ..weights.preprocessing import PREPROCESSING_KEYS
 
 _FAMILIES = {
     "cat": "A Cross Attention Transformer ([Lin et al. 2021](https://arxiv.org/abs/2106.05786))",
@@ -25,9 +25,16 @@ def _settings(values: dict[str, Any]) -> str:
     return _block(f"{key}: {json.dumps(value)}" for key, value in values.items())
 
 
+def check_licence(licence: str) -> None:
+    """Only the Hub knows its whole list, and `push_folder` asks it."""
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.+-]*", licence):
+        raise ValueError(f"{licence!r} is not a Hub licence identifier, such as mit, apache-2.0, cc-by-4.0 or other")
+
+
 def model_card(config: dict[str, Any], name: str) -> str:
     """`name` is what `timm.create_model` will take."""
-    cfg, labels = config["pretrained_cfg"], config["label_names"]
+    cfg = config["pretrained_cfg"]
+    labels = cfg["label_names"]
     task = "image-classification" if labels else "image-feature-extraction"
     licence = str(cfg.get("license", "unknown"))
     metadata = ModelCardData(library_name="timm", license=licence, pipeline_tag=task, tags=[task, "timm", "timm-cat"])

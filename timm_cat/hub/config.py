@@ -1,39 +1,39 @@
 """A model's `config.json`."""
 
-import json
 from typing import Any
 
-from ..labels import class_names
-from ..models import CAT, ClassicViT
-from ..preprocessing import data_config
+from timm.data import infer_imagenet_subset
 
-# Not the architecture's business. transformers passes `num_classes` itself, and fails if it is here too.
-_LEFT_OUT = ("num_classes", "use_kernels", "device", "dtype")
+from ..loading.labels import Labels, class_names, imagenet_names, read_labels
+from ..models import CAT, ClassicViT
+from ..weights.description import UNNAMED, describe
+from ..weights.preprocessing import data_config
+
 _KEPT_CFG = ("tag", "first_conv", "classifier", "license", "description", "origin_url")
 
 
-def _model_args(model: Any) -> dict[str, Any]:
-    args = model._model_args | {"global_pool": model.global_pool, "in_chans": model.in_chans}
-    args = {key: args[key] for key in sorted(args) if key not in _LEFT_OUT and not key.endswith("_rate")}
-    for key, value in args.items():
-        try:
-            json.dumps(value)
-        except TypeError:
-            raise ValueError(f"{key}={value!r} cannot go into config.json: give it by name, as in 'gelu'") from None
-    return args
-
-
-def hub_config(model: Any) -> dict[str, Any]:
+def hub_config(model: Any, labels: Labels | None = None) -> dict[str, Any]:
     if not isinstance(model, CAT | ClassicViT) or not hasattr(model, "pretrained_cfg"):
         raise ValueError(f"Expected a whole model from timm.create_model or load_model, got a {type(model).__name__}")
     cfg: Any = model.pretrained_cfg
-    preprocessing = data_config(model)
-    return {
+    args, names = describe(model).args, class_names(model)
+    if labels is not None:
+        names = read_labels(labels, len(names), {}, names)
+    if unnamed := [key for key in ("act_layer", "norm_layer") if args.get(key) == UNNAMED]:
+        raise ValueError(f"A custom {unnamed[0]} cannot go into config.json: give it by name, as in 'gelu'")
+    num_classes = args.pop("num_classes")  # transformers passes it itself, and fails if it is among the arguments.
+    kept = {key: cfg[key] for key in _KEPT_CFG if cfg.get(key)}
+    config = {
         "architecture": cfg["architecture"],
-        "num_classes": model.num_classes,
+        "num_classes": num_classes,
         "num_features": model.num_features,
-        "model_args": _model_args(model),
-        "pretrained_cfg": preprocessing | {key: cfg[key] for key in _KEPT_CFG if cfg.get(key)},
-        # Always stated: transformers takes any 1,000 unnamed classes for ImageNet's.
-        "label_names": class_names(model),
+        "model_args": args,
+        "pretrained_cfg": data_config(model) | kept | {"label_names": names},
+        # transformers reads the names from here. It would keep a top-level `label_names` over any that it is given.
+        "id2label": dict(enumerate(names)),
     }
+    if args.get("scores") == "sigmoid":
+        config["problem_type"] = "multi_label_classification"
+    if infer_imagenet_subset({"num_classes": num_classes}) and tuple(names) != imagenet_names():
+        config["label_names"] = names  # Or transformers would go by the count, and put in ImageNet's.
+    return config

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import timm
 
-from ..labels import imagenet_names
 from ..loading import ARCHITECTURES
+from ..loading.labels import imagenet_names
 from .config import hub_config
 from .folder import write_description
 

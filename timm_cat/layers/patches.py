@@ -4,15 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from einops.layers.torch import Rearrange
 from timm.layers import PatchEmbed
 from timm.models.swin_transformer import PatchMerging as SwinPatchMerging
 from torch import Tensor, nn
 
-from .guards import is_stock, runs_eagerly_on_cpu
 from .options import MAX_CHANNELS, integer, pair
-from .projection import project_normalised
 from .shapes import ceil_div, check_images, pad_to_multiple
+from .tracing import Rearrange
 
 
 def patch_grid(img_size: Any, patch_size: Any) -> tuple[int, int]:
@@ -72,8 +70,4 @@ class PatchMerging(SwinPatchMerging):
         self.group = Rearrange("b (h p) (w q) c -> b h w (q p c)", p=2, q=2)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.group(pad_to_multiple(x, (2, 2)))
-        if not torch.jit.is_scripting():
-            if runs_eagerly_on_cpu(x) and type(self.norm) is nn.LayerNorm and is_stock(self.norm, self.reduction):
-                return project_normalised(self.reduction, self.norm, x)
-        return self.reduction(self.norm(x))
+        return self.reduction(self.norm(self.group(pad_to_multiple(x, (2, 2)))))

@@ -1,13 +1,15 @@
-"""Absolute position tables, and how they follow the input's size."""
+"""Position tables, and how they follow the input's size."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import register_notrace_function, trunc_normal_
+from timm.layers import trunc_normal_
 from torch import Tensor, nn
 
 from .shapes import surely
+from .tracing import fx_leaf
+from .windows import resize_bias_table
 
 
 def sincos_table(positions: int, dim: int) -> Tensor:
@@ -27,7 +29,7 @@ def _antialiased_weights(old: int, new: int, like: Tensor) -> Tensor:
     return weights / weights.sum(dim=1, keepdim=True)
 
 
-@register_notrace_function
+@fx_leaf
 def resize_grid(table: Tensor, height: int, width: int, antialias: bool = False) -> Tensor:
     """Resizes a (1, height, width, dim) table bicubically. CAT's authors do not antialias; timm's ViTs do."""
     if surely(table.shape[1] == height) and surely(table.shape[2] == width):
@@ -41,7 +43,7 @@ def resize_grid(table: Tensor, height: int, width: int, antialias: bool = False)
     return exact.to(table.dtype)
 
 
-@register_notrace_function
+@fx_leaf
 def resize_sequence(table: Tensor, old: tuple[int, int], height: int, width: int) -> Tensor:
     """Resizes a ViT's (1, tokens, dim) table as a grid. Rows before the grid, the class token's, stay as they are."""
     if surely(old[0] == height) and surely(old[1] == width):
@@ -68,3 +70,32 @@ class PositionGrid(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + resize_grid(self.table, x.shape[1], x.shape[2])
+
+
+class RelativeBias(nn.Module):
+    """A learned bias for each head and each offset between two tokens of a window, in Swin's order.
+
+    Unlike timm's, it has no index buffer, which loaders that build on the meta device leave unfilled.
+    """
+
+    def __init__(self, window_size: tuple[int, int], num_heads: int, **dd: Any) -> None:
+        super().__init__()
+        self.window_size = p, q = window_size
+        self.relative_position_bias_table = nn.Parameter(torch.empty((2 * p - 1) * (2 * q - 1), num_heads, **dd))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        trunc_normal_(self.relative_position_bias_table, std=0.02)
+
+    def set_window_size(self, window_size: tuple[int, int]) -> None:
+        if window_size != self.window_size:
+            table = self.relative_position_bias_table
+            resized = resize_bias_table(table, self.window_size, window_size)
+            self.relative_position_bias_table = nn.Parameter(resized, table.requires_grad)
+            self.window_size = window_size
+
+    def get_bias(self) -> Tensor:
+        """(1, heads, queries, keys). A query's row is a window of the table, read backwards."""
+        p, q = self.window_size
+        offsets = self.relative_position_bias_table.t().reshape(-1, 2 * p - 1, 2 * q - 1)
+        return offsets.unfold(1, p, 1).unfold(2, q, 1).flip(3, 4).reshape(1, -1, p * q, p * q).contiguous()

@@ -2,12 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from einops.layers.torch import Rearrange
-from timm.layers import register_notrace_function, register_notrace_module
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-register_notrace_module(Rearrange)  # FX cannot trace into it.
+from .tracing import fx_leaf
 
 
 def surely(condition: bool) -> bool:
@@ -21,7 +19,7 @@ def ceil_div(length: int, step: int) -> int:
     return (length + step - 1) // step
 
 
-@register_notrace_function
+@fx_leaf
 def pad_to_multiple(x: Tensor, multiple: tuple[int, int], channels_last: bool = True) -> Tensor:
     """Zero-pads a map at the bottom and right."""
     height, width = (x.shape[1], x.shape[2]) if channels_last else (x.shape[2], x.shape[3])
@@ -33,13 +31,13 @@ def pad_to_multiple(x: Tensor, multiple: tuple[int, int], channels_last: bool = 
     return F.pad(x, [0, 0, 0, right, 0, below] if channels_last else [0, right, 0, below])
 
 
-@register_notrace_function
+@fx_leaf
 def crop_like(padded: Tensor, x: Tensor) -> Tensor:
     """Undoes `pad_to_multiple` on an NHWC map."""
     return padded.narrow(1, 0, x.shape[1]).narrow(2, 0, x.shape[2])
 
 
-@register_notrace_function
+@fx_leaf
 def check_images(x: Tensor, channels: int) -> Tensor:
     if not torch.jit.is_tracing():
         if x.dim() != 4 or x.shape[1] != channels or x.shape[2] == 0 or x.shape[3] == 0:
@@ -52,7 +50,7 @@ def check_images(x: Tensor, channels: int) -> Tensor:
     return x
 
 
-@register_notrace_function
+@fx_leaf
 def check_tokens(x: Tensor, channels: int | None) -> Tensor:
     if not torch.jit.is_tracing():
         if x.dim() != 4:

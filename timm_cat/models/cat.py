@@ -11,18 +11,19 @@ from typing import Any
 import torch
 from timm.layers import ClassifierHead, DropPath, Mlp, calculate_drop_path_rates, get_act_layer, get_norm_layer
 from timm.models import checkpoint_seq, generate_default_cfgs, named_apply, register_model
-from timm.models._features import feature_take_indices
+from timm.models.swin_transformer import feature_take_indices
 from timm.models.vision_transformer import init_weights_vit_timm
 from torch import Tensor, nn
 
+from .. import shortcuts
 from ..layers import CPSA, IPSA
-from ..layers.cpu_path import add_branch
-from ..layers.guards import runs_eagerly_on_cpu
-from ..layers.options import MAX_DEPTH, check_choice, check_rates, integer, mlp_width, spread
+from ..layers.options import MAX_DEPTH, MAX_WINDOW, check_choice, check_rates, integer, mlp_width, spread
 from ..layers.patches import PaddedPatchEmbed, PatchMerging
 from ..layers.positions import PositionGrid
+from ..loading.build import create
+from ..loading.variants import register_variants
 from ..weights import official, selection
-from .build import TakesForeignWeights, create, record_model_args
+from .base import DescribedModel, described
 
 POOLS = ("avg", "max", "avgmax", "catavgmax", "")
 
@@ -30,8 +31,11 @@ POOLS = ("avg", "max", "avgmax", "catavgmax", "")
 class Block(nn.Module):
     """Pre-norm attention and MLP, each with a residual connection, on NHWC tokens."""
 
-    def __init__(self, attn: nn.Module, mlp: nn.Module, norm: Callable[[], nn.Module], drop_path: float = 0.0) -> None:
+    def __init__(
+        self, attn: nn.Module, mlp: nn.Module, norm: Callable[[], nn.Module], drop_path: float, use_kernels: bool
+    ) -> None:
         super().__init__()
+        self.use_kernels = use_kernels
         self.norm1 = norm()
         self.attn = attn
         self.drop_path1 = DropPath(drop_path) if drop_path else nn.Identity()
@@ -41,9 +45,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if runs_eagerly_on_cpu(x):
-                x = add_branch(x, self.norm1, self.attn, self.drop_path1)
-                return add_branch(x, self.norm2, self.mlp, self.drop_path2)
+            same_but_faster = shortcuts.run_block(self, x)
+            if same_but_faster is not None:
+                return same_but_faster
         x = x + self.drop_path1(self.attn(self.norm1(x)))
         return x + self.drop_path2(self.mlp(self.norm2(x)))
 
@@ -76,12 +80,19 @@ class Stage(nn.Module):
         return x.permute(0, 3, 1, 2)
 
 
-class CAT(TakesForeignWeights):
+def _windows(window_size: int | Sequence[int], stages: int) -> list[int]:
+    return [integer("window_size", side, most=MAX_WINDOW) for side in spread("window_size", window_size, stages)]
+
+
+class CAT(DescribedModel):
     """The Cross Attention Transformer, for classification and dense prediction at any input size.
 
     `img_size` sets only the size at which the position table is stored. docs/models.md lists the arguments.
     """
 
+    default_variant = "cat_small"
+
+    @described
     def __init__(
         self,
         img_size: int | tuple[int, int] = 224,
@@ -117,7 +128,7 @@ class CAT(TakesForeignWeights):
         depths = [integer("depths", depth) for depth in depths]
         integer("The sum of depths", sum(depths), most=MAX_DEPTH)
         heads = spread("num_heads", num_heads, len(depths))
-        windows = spread("window_size", window_size, len(depths))
+        windows = _windows(window_size, len(depths))
         mlp_ratios = spread("mlp_ratio", mlp_ratio, len(depths))
         out_norms = spread("stage_norms", stage_norms, len(depths))
         cpsa_attn_drop_rate = attn_drop_rate if cpsa_attn_drop_rate is None else cpsa_attn_drop_rate
@@ -146,7 +157,7 @@ class CAT(TakesForeignWeights):
         self.pos_drop = nn.Dropout(pos_drop_rate)
 
         stages = []
-        attn_args = dict(qkv_bias=qkv_bias, proj_drop=proj_drop_rate, use_kernels=use_kernels, **dd)
+        attn_args = dict(qkv_bias=qkv_bias, proj_drop=proj_drop_rate, **dd)
         drop_paths: Any = calculate_drop_path_rates(drop_path_rate, depths, stagewise=True)
         for i, rates in enumerate(drop_paths):
             dim = embed_dim * 2**i
@@ -154,10 +165,11 @@ class CAT(TakesForeignWeights):
             cpsa = partial(CPSA, windows[i], attn_drop=cpsa_attn_drop_rate, **attn_args)
             mlp = partial(Mlp, dim, mlp_width(dim, mlp_ratios[i]), act_layer=act_layer, drop=proj_drop_rate, **dd)
             norm = partial(norm_layer, dim, **dd)
+            cab = partial(cross_attention_block, ipsa, cpsa, mlp, norm=norm, use_kernels=use_kernels)
             stages.append(
                 Stage(
                     PatchMerging(dim // 2, norm_layer, **dd) if i else None,
-                    [cross_attention_block(ipsa, cpsa, mlp, norm=norm, drop_path=rate) for rate in rates],
+                    [cab(drop_path=rate) for rate in rates],
                     # The last stage's output norm is the model's final one.
                     norm() if out_norms[i] and i < len(depths) - 1 else nn.Identity(),
                 )
@@ -207,14 +219,24 @@ class CAT(TakesForeignWeights):
         self.head.train(self.training)
         self.head_hidden_size = self.num_features * self.head.global_pool.feat_mult()
         init_weights_vit_timm(self.head.fc)
-        self.forget_class_names()
+        self.forget_classes()
 
-    def set_input_size(self, img_size: int | tuple[int, int] | None = None) -> None:
-        """Stores the position table at this size, which saves resizing it on every call."""
-        self.patch_embed.set_input_size(img_size)
-        if isinstance(self.pos_embed, PositionGrid):
-            self.pos_embed.set_grid(self.patch_embed.grid_size)
-        record_model_args(self, img_size=self.patch_embed.img_size)
+    def set_input_size(
+        self, img_size: int | tuple[int, int] | None = None, window_size: int | Sequence[int] | None = None
+    ) -> None:
+        """Stores the position table at this size, and resizes the attention's weights to these windows."""
+        windows = [] if window_size is None else _windows(window_size, len(self.stages))
+        if img_size is not None:
+            self.patch_embed.set_input_size(img_size)
+            if isinstance(self.pos_embed, PositionGrid):
+                self.pos_embed.set_grid(self.patch_embed.grid_size)
+            self.record_args(img_size=self.patch_embed.img_size)
+        for stage, window in zip(self.stages, windows, strict=False):
+            for layer in stage.modules():
+                if isinstance(layer, IPSA | CPSA):
+                    layer.set_window_size(window)
+        if windows:
+            self.record_args(window_size=windows)
 
     def forward_intermediates(
         self,
@@ -273,7 +295,7 @@ class CAT(TakesForeignWeights):
     def forward_head(self, x: Tensor, pre_logits: bool = False) -> Tensor:
         if self.global_pool == "" and self.num_classes > 0 and not pre_logits:
             return self.head.fc(self.head.drop(x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-        return self.head(x, pre_logits=pre_logits)
+        return self.head(x, pre_logits=True) if pre_logits else self.head(x)  # Any module may serve as the head.
 
     def forward(self, x: Tensor) -> Tensor:
         return self.forward_head(self.forward_features(x))
@@ -319,22 +341,19 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "cat_small": {"embed_dim": 96, "depths": (1, 1, 3, 1), "num_heads": (3, 6, 12, 24), "drop_path_rate": 0.2},
     "cat_base": {"embed_dim": 96, "depths": (1, 1, 6, 1), "num_heads": (3, 6, 12, 24), "drop_path_rate": 0.3},
 }
-
-
-def _create_cat(variant: str, pretrained: bool, **kwargs: Any) -> Any:
-    return create(CAT, variant, ARCHITECTURES[variant], pretrained, **kwargs)
+register_variants(CAT, ARCHITECTURES)
 
 
 @register_model
 def cat_tiny(pretrained: bool = False, **kwargs: Any) -> CAT:
-    return _create_cat("cat_tiny", pretrained, **kwargs)
+    return create("cat_tiny", pretrained, **kwargs)
 
 
 @register_model
 def cat_small(pretrained: bool = False, **kwargs: Any) -> CAT:
-    return _create_cat("cat_small", pretrained, **kwargs)
+    return create("cat_small", pretrained, **kwargs)
 
 
 @register_model
 def cat_base(pretrained: bool = False, **kwargs: Any) -> CAT:
-    return _create_cat("cat_base", pretrained, **kwargs)
+    return create("cat_base", pretrained, **kwargs)

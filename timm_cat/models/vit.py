@@ -9,18 +9,20 @@ from timm.models import generate_default_cfgs, register_model
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
 
-from ..layers.class_token import attend_from_class_token
-from ..layers.cpu_path import add_branch
-from ..layers.guards import is_stock, is_unwatched, register_stock, runs_eagerly_on_cpu
+from .. import shortcuts
 from ..layers.options import MAX_DEPTH, check_choice, check_rates, integer, mlp_width, pair
 from ..layers.patches import PaddedPatchEmbed, patch_grid
-from ..layers.positions import resize_sequence, sincos_table
-from .build import TakesForeignWeights, create, record_model_args
+from ..layers.positions import resize_sequence
+from ..loading.build import create
+from ..loading.variants import register_variants
+from . import fixed_table
+from .base import DescribedModel, described
 
 POOLS = ("token", "avg", "max", "avgmax", "")
 MAX_TOKENS = 65536
 
 
+@shortcuts.know_vit_block
 class ClassicBlock(Block):
     """timm's block with a free head size and MLP width."""
 
@@ -40,32 +42,23 @@ class ClassicBlock(Block):
             self.attn.proj_drop = nn.Identity()
 
     def forward(self, x: Tensor, attn_mask: Tensor | None = None, is_causal: bool = False) -> Tensor:
-        if is_causal:
-            if attn_mask is not None:
-                raise ValueError("Pass attn_mask or is_causal, not both")
-            attn_mask = x.new_full((x.shape[1], x.shape[1]), float("-inf")).triu(1)
         if not torch.jit.is_scripting():
-            if attn_mask is None and runs_eagerly_on_cpu(x):
-                x = add_branch(x, self.norm1, self.attn, self.drop_path1)
-                return add_branch(x, self.norm2, self.mlp, self.drop_path2)
-        x = x + self.drop_path1(self.attn(self.norm1(x), attn_mask=attn_mask))
-        return x + self.drop_path2(self.mlp(self.norm2(x)))
-
-    def forward_class_token(self, x: Tensor) -> Tensor:
-        """`forward(x)[:, :1]`."""
-        x = x[:, :1] + self.drop_path1(attend_from_class_token(self.attn, self.norm1(x)))
-        return x + self.drop_path2(self.mlp(self.norm2(x)))
+            same_but_faster = None if attn_mask is not None or is_causal else shortcuts.run_block(self, x)
+            if same_but_faster is not None:
+                return same_but_faster
+        x = x + self.drop_path1(self.ls1(self.attn(self.norm1(x), attn_mask=attn_mask, is_causal=is_causal)))
+        return x + self.drop_path2(self.ls2(self.mlp(self.norm2(x))))
 
 
-register_stock(ClassicBlock)
-
-
-class ClassicViT(TakesForeignWeights, VisionTransformer):
+class ClassicViT(DescribedModel, VisionTransformer):
     """A ViT with no qkv bias, learned or fixed sin-cos positions, and the final norm before pooling.
 
     Takes any input size. docs/models.md lists the arguments.
     """
 
+    default_variant = "vit_classic_base_patch16_224"
+
+    @described
     def __init__(
         self,
         img_size: int | tuple[int, int] = 224,
@@ -144,9 +137,12 @@ class ClassicViT(TakesForeignWeights, VisionTransformer):
         self.pos_grid = grid
         if pos_embed == "sincos":
             del self.pos_embed
-            table = torch.empty(1, self.num_prefix_tokens + grid[0] * grid[1], embed_dim, device=device, dtype=dtype)
-            self.register_buffer("pos_embed", table, persistent=False)
-            record_model_args(self, sincos_grid=grid)
+            self.pos_embed: Any = self.patch_embed.proj.weight.new_empty(
+                1, self.num_prefix_tokens + grid[0] * grid[1], embed_dim
+            )
+            self.register_state_dict_post_hook(fixed_table.save)
+            self.register_load_state_dict_pre_hook(fixed_table.load)
+            self.record_args(sincos_grid=grid)
         self.weight_init_mode = ""
         self.init_weights(needs_reset=False)
 
@@ -157,9 +153,14 @@ class ClassicViT(TakesForeignWeights, VisionTransformer):
         self.init_non_persistent_buffers()
 
     def init_non_persistent_buffers(self) -> None:
-        for table in self.buffers(recurse=False):
-            if not table.is_meta:
-                table.copy_(sincos_table(*table.shape[1:]))
+        if not isinstance(self.pos_embed, nn.Parameter):
+            self.pos_embed = fixed_table.by_formula(self.pos_embed.shape, self.patch_embed.proj.weight)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        if not isinstance(self.pos_embed, nn.Parameter):
+            self.pos_embed = fixed_table.placed(self.pos_embed, self.patch_embed.proj.weight)
+        return self
 
     @torch.jit.ignore
     def no_weight_decay(self) -> set[str]:
@@ -169,7 +170,7 @@ class ClassicViT(TakesForeignWeights, VisionTransformer):
         check_choice("global_pool", global_pool, (*(POOLS if self.has_class_token else POOLS[1:]), None))
         super().reset_classifier(integer("num_classes", num_classes, least=0), global_pool)
         self.head.to(self.patch_embed.proj.weight).train(self.training)
-        self.forget_class_names()
+        self.forget_classes()
 
     def set_input_size(self, img_size: Any = None, patch_size: Any = None) -> None:
         """Stores learned positions at the new size. A sin-cos table keeps its grid, which the weights rely on."""
@@ -178,41 +179,27 @@ class ClassicViT(TakesForeignWeights, VisionTransformer):
         self.patch_embed.set_input_size(img_size, patch_size)
         for info in self.feature_info:
             info["reduction"] = self.patch_embed.feat_ratio()
-        record_model_args(self, img_size=self.patch_embed.img_size, patch_size=self.patch_embed.patch_size)
+        self.record_args(img_size=self.patch_embed.img_size, patch_size=self.patch_embed.patch_size)
         if isinstance(self.pos_embed, nn.Parameter) and self.pos_grid != self.patch_embed.grid_size:
             table = resize_sequence(self.pos_embed.detach(), self.pos_grid, *self.patch_embed.grid_size)
             self.pos_embed = nn.Parameter(table, self.pos_embed.requires_grad)
             self.pos_grid = self.patch_embed.grid_size
 
     def _pos_embed(self, x: Tensor) -> Tensor:
-        positions = resize_sequence(self.pos_embed, self.pos_grid, x.shape[1], x.shape[2])
+        table = self.pos_embed
+        if not torch.jit.is_scripting():
+            table = fixed_table.current(self, x)
+        positions = resize_sequence(table, self.pos_grid, x.shape[1], x.shape[2])
         x = x.flatten(1, 2)
         if self.cls_token is not None:
             x = torch.cat([self.cls_token.expand(x.shape[0], -1, -1), x], dim=1)
         return self.pos_drop(x + positions)
 
-    def _reads_only_class_token(self, x: Tensor) -> bool:
-        last: Any = self.blocks[-1]
-        return (
-            self.global_pool == "token"
-            and isinstance(x, Tensor)
-            and not self.grad_checkpointing
-            and type(self).forward_features is VisionTransformer.forward_features
-            and "forward_features" not in self.__dict__
-            and is_unwatched(self.blocks)
-            and is_stock(last, self.norm)
-            and last.attn.fused_attn
-            and last.attn.qkv.bias is None
-        )
-
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if not torch.jit.is_scripting():
-            if self._reads_only_class_token(x):
-                *blocks, last = self.blocks
-                x = self.patch_drop(self._pos_embed(self.patch_embed(x)))
-                for block in blocks:
-                    x = block(x)
-                return self.forward_head(self.norm(last.forward_class_token(x)))  # type: ignore[operator]
+            class_token = shortcuts.run_for_class_token(self, x)
+            if class_token is not None:
+                return self.forward_head(class_token)
         return self.forward_head(self.forward_features(x))
 
 
@@ -262,47 +249,44 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         ("tiny", 3, 4, 32),
     )
 }
-
-
-def _create_vit(variant: str, pretrained: bool, **kwargs: Any) -> Any:
-    return create(ClassicViT, variant, ARCHITECTURES[variant], pretrained, **kwargs)
+register_variants(ClassicViT, ARCHITECTURES)
 
 
 @register_model
 def vit_classic_tiny_patch16_224(pretrained: bool = False, **kwargs: Any) -> ClassicViT:
-    return _create_vit("vit_classic_tiny_patch16_224", pretrained, **kwargs)
+    return create("vit_classic_tiny_patch16_224", pretrained, **kwargs)
 
 
 @register_model
 def vit_classic_small_patch16_224(pretrained: bool = False, **kwargs: Any) -> ClassicViT:
-    return _create_vit("vit_classic_small_patch16_224", pretrained, **kwargs)
+    return create("vit_classic_small_patch16_224", pretrained, **kwargs)
 
 
 @register_model
 def vit_classic_base_patch16_224(pretrained: bool = False, **kwargs: Any) -> ClassicViT:
-    return _create_vit("vit_classic_base_patch16_224", pretrained, **kwargs)
+    return create("vit_classic_base_patch16_224", pretrained, **kwargs)
 
 
 @register_model
 def vit_classic_tiny_patch4_32(pretrained: bool = False, **kwargs: Any) -> ClassicViT:
-    return _create_vit("vit_classic_tiny_patch4_32", pretrained, **kwargs)
+    return create("vit_classic_tiny_patch4_32", pretrained, **kwargs)
 
 
 @register_model
 def vit_sincos_tiny_patch16_224(pretrained: bool = False, **kwargs: Any) -> ClassicViT:
-    return _create_vit("vit_sincos_tiny_patch16_224", pretrained, **kwargs)
+    return create("vit_sincos_tiny_patch16_224", pretrained, **kwargs)
 
 
 @register_model
 def vit_sincos_small_patch16_224(pretrained: bool = False, **kwargs: Any) -> ClassicViT:
-    return _create_vit("vit_sincos_small_patch16_224", pretrained, **kwargs)
+    return create("vit_sincos_small_patch16_224", pretrained, **kwargs)
 
 
 @register_model
 def vit_sincos_base_patch16_224(pretrained: bool = False, **kwargs: Any) -> ClassicViT:
-    return _create_vit("vit_sincos_base_patch16_224", pretrained, **kwargs)
+    return create("vit_sincos_base_patch16_224", pretrained, **kwargs)
 
 
 @register_model
 def vit_sincos_tiny_patch4_32(pretrained: bool = False, **kwargs: Any) -> ClassicViT:
-    return _create_vit("vit_sincos_tiny_patch4_32", pretrained, **kwargs)
+    return create("vit_sincos_tiny_patch4_32", pretrained, **kwargs)

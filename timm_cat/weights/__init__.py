@@ -1,1 +1,1 @@
-"""Reading weight files safely, and one converter for each foreign format."""
+"""Reading weight files safely, and one converter for each format."""

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
+STEM = "patch_embed.proj.weight"
 
 
 class CheckpointError(RuntimeError, ValueError):
@@ -15,12 +16,25 @@ class CheckpointError(RuntimeError, ValueError):
 
 
 @dataclass
+class Facts:
+    """What one witness says of a model: a name, a config, a checkpoint's description, a training run or the caller."""
+
+    variant: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+    cfg: dict[str, Any] = field(default_factory=dict)  # Fields of timm's pretrained cfg.
+
+    def __or__(self, later: "Facts") -> "Facts":
+        return Facts(later.variant or self.variant, self.args | later.args, self.cfg | later.cfg)
+
+
+@dataclass
 class Checkpoint:
     tensors: Tensors
     source: str
-    train_args: dict[str, Any] = field(default_factory=dict)  # From timm's train.py.
+    description: Facts = field(default_factory=Facts)
+    trainer_args: dict[str, Any] = field(default_factory=dict)  # The `args` of train.py, or of another script.
     authors_config: dict[str, Any] = field(default_factory=dict)
-    img_size: Any = None  # The size that the position table was made for, where its shape does not tell.
+    notes: list[str] = field(default_factory=list)  # Choices made in reading, to be told once the model has loaded.
 
 
 @contextmanager

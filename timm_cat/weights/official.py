@@ -1,12 +1,13 @@
 """The CAT authors' classification, detection and segmentation checkpoints."""
 
-import math
 import re
 from typing import Any
 
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
-from .checkpoint import Checkpoint, Tensors, count_indices, shape_of
+from ..layers.patches import patch_grid
+from .architecture import trained_size
+from .checkpoint import STEM, Checkpoint, Tensors, count_indices, shape_of
 
 REPOSITORY = "https://github.com/linhezheng19/CAT"
 RELEASES = f"{REPOSITORY}/releases"
@@ -45,15 +46,11 @@ def stated_args(checkpoint: Checkpoint) -> dict[str, Any]:
     return args | ({"pos_embed": "learn"} if config.get("APE") else {})
 
 
-def convert(checkpoint: Checkpoint, likely_grid: tuple[int, int] | None = None) -> Tensors:
-    """A detector's neck and heads are left out."""
+def convert(checkpoint: Checkpoint, args: dict[str, Any]) -> Tensors:
     if _config(checkpoint).get("QK_SCALE") is not None:
         raise ValueError("it was trained with a custom QK_SCALE, which is not supported")
     tensors = checkpoint.tensors
-    if any(name.startswith("backbone.") for name in tensors):
-        tensors = {name.removeprefix("backbone."): t for name, t in tensors.items() if name.startswith("backbone.")}
     stages = count_indices(tensors, "layers.")
-    tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith(".relative_position_index")}
     converted = {_rename(name, stages): tensor for name, tensor in tensors.items()}
     if len(converted) != len(tensors):
         raise ValueError(f"surplus tensors: it has both norm and norm{stages - 1}")
@@ -64,8 +61,7 @@ def convert(checkpoint: Checkpoint, likely_grid: tuple[int, int] | None = None) 
     elif table is not None:
         tokens = shape_of(tensors, "ape", 3)[1]
         # Their configs can only describe square images; their class takes others.
-        grid = likely_grid if likely_grid and math.prod(likely_grid) == tokens else (math.isqrt(tokens),) * 2
-        if math.prod(grid) != tokens:
-            raise ValueError(f"its {tokens} positions (ape) are no square grid: pass the img_size it was trained at")
-        converted["pos_embed.table"] = table.unflatten(1, grid)
+        patch_size = shape_of(tensors, STEM, 4)[2:]
+        size = trained_size(tokens, patch_size, [args.get("img_size")])
+        converted["pos_embed.table"] = table.unflatten(1, patch_grid(size, patch_size))
     return converted

@@ -1,6 +1,7 @@
 """Reads a weight file without running anything in it, and without taking more memory than its size warrants."""
 
 import argparse
+import json
 import os
 import pickle
 import re
@@ -14,18 +15,19 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
 
-from .checkpoint import Checkpoint, CheckpointError, Tensors, blaming, listed
+from . import description, torchscript
+from .checkpoint import Checkpoint, CheckpointError, Tensors, blaming
+from .unwrap import unwrap
 
 CHECKSUM_KEY = "timm_cat_crc32"
 # Real weights barely compress, and barely share storage.
 MAX_EXPANSION = 16
-_WRAPPER_PREFIXES = re.compile(r"^(?:module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.")
+INDEX_SUFFIX = ".index.json"
 
 
 class _Ignored:
-    """Stands in for the NumPy values in training metadata, which nothing here reads."""
+    """Stands in for the NumPy values and paths in training metadata, which nothing here reads."""
 
     def __init__(self, *args: Any) -> None:
         pass
@@ -37,10 +39,13 @@ class _Ignored:
 _NUMPY_NAMES = ["ndarray", "dtype"] + [
     f"{c}.multiarray.{f}" for c in ("core", "_core") for f in ("scalar", "_reconstruct")
 ]
+_LIGHTNING_MODULES = ("lightning.fabric.utilities.data", "lightning_fabric.utilities.data")
 _SAFE_GLOBALS: list[Any] = [
     argparse.Namespace,
     (OrderedDict, "yacs.config.CfgNode"),
+    *((OrderedDict, f"{module}.AttributeDict") for module in _LIGHTNING_MODULES),
     *((_Ignored, f"numpy.{name}") for name in _NUMPY_NAMES),
+    *((_Ignored, f"{module}.{kind}Path") for module in ("pathlib", "pathlib._local") for kind in ("Posix", "Windows")),
 ]
 _SAFE_GLOBALS_LOCK = threading.Lock()
 
@@ -56,10 +61,10 @@ def checksum(tensors: Tensors) -> str:
 def _read_safetensors(path: Path) -> Tensors:
     with safe_open(path, framework="pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.keys()}
-        expected = (file.metadata() or {}).get(CHECKSUM_KEY)
-    if expected and checksum(tensors) != expected:
+        metadata = file.metadata() or {}
+    if metadata.get(CHECKSUM_KEY) and checksum(tensors) != metadata[CHECKSUM_KEY]:
         raise ValueError("the tensors do not match their checksum")
-    return tensors
+    return description.attach(tensors, metadata)
 
 
 def _check_archive(path: Path) -> bool:
@@ -76,6 +81,8 @@ def _check_archive(path: Path) -> bool:
 
 def _read_pickle(path: Path, is_archive: bool) -> Any:
     mmap = is_archive and _check_archive(path)
+    if is_archive and torchscript.matches(path):
+        return torchscript.read_tensors(path)
     with _SAFE_GLOBALS_LOCK, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # On exit torch removes what the block lists, even if the user had allowed it before.
@@ -115,32 +122,35 @@ def _read_contents(path: Path) -> Any:
     raise CheckpointError(f"{path}: {cause}")
 
 
-def unwrap(contents: Any, source: str, use_ema: bool = True) -> Checkpoint:
-    """Finds the state dict in what a training script saved, by timm's order of preference."""
-    with blaming(source):
-        if not isinstance(contents, dict):
-            raise ValueError(f"it holds a {type(contents).__name__}, not a state dict")
-        keys = ("state_dict_ema", "model_ema") * use_ema + ("state_dict", "model")
-        state = next((contents[key] for key in keys if isinstance(contents.get(key), dict)), contents)
-        if strays := [str(name) for name, value in state.items() if not isinstance(value, Tensor)]:
-            raise ValueError(f"it holds no state dict: {listed(strays)} should be tensors")
-        tensors = {_WRAPPER_PREFIXES.sub("", name): tensor.detach() for name, tensor in state.items()}
-        if len(tensors) != len(state):
-            raise ValueError("it holds the same tensor with and without a `module.` or `_orig_mod.` prefix")
-        args, config = contents.get("args"), contents.get("config")
-        return Checkpoint(
-            tensors,
-            source,
-            train_args=vars(args) if isinstance(args, argparse.Namespace) else {},
-            authors_config=config if isinstance(config, dict) else {},
-        )
+def shard_names(index: Path) -> list[str]:
+    with blaming(str(index)):
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if strays := [name for name in names if Path(name).name != name]:
+            raise ValueError(f"it names a shard outside its folder: {strays[0]}")
+    return names
 
 
-def read_checkpoint(path: str | os.PathLike[str], use_ema: bool = True) -> Checkpoint:
+def _read_shards(shards: list[Path]) -> Tensors:
+    tensors: Tensors = {}
+    for shard in shards:
+        if not shard.is_file():
+            raise CheckpointError(f"{shard}: this shard is missing")
+        with blaming(str(shard)):
+            part = _read_contents(shard)
+            if repeated := part.keys() & tensors.keys():
+                raise ValueError(f"another shard holds {min(repeated)} too")
+        tensors |= part
+    return tensors
+
+
+def read_checkpoint(path: str | os.PathLike[str], use_ema: bool | None = None, key: str | None = None) -> Checkpoint:
+    """`path` is a weight file, or the index of several."""
     path = Path(path)
-    checkpoint = unwrap(_read_contents(path), str(path), use_ema)
+    is_index = path.name.endswith(INDEX_SUFFIX)
+    files = [path.with_name(name) for name in shard_names(path)] if is_index else [path]
+    checkpoint = unwrap(_read_shards(files) if is_index else _read_contents(path), str(path), use_ema, key)
     # A tensor with a stride of zero can claim any shape.
     claimed = sum(tensor.numel() * tensor.element_size() for tensor in checkpoint.tensors.values())
-    if claimed > MAX_EXPANSION * path.stat().st_size:
+    if claimed > MAX_EXPANSION * sum(file.stat().st_size for file in files):
         raise CheckpointError(f"{path}: its tensors claim {claimed:,} bytes, far more than the file holds")
     return checkpoint

@@ -1,10 +1,13 @@
 """Weight selection (Xu et al., arXiv 2311.18823): a narrower Swin from evenly spaced channels and heads of a wider."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import swin
-from .checkpoint import Tensors, shape_of
+from .checkpoint import STEM, Checkpoint, Tensors, shape_of
 
 TAG = "swin_init"
 HEAD_DIM = 32
@@ -19,7 +22,7 @@ def _evenly_spaced(tensor: Tensor, dim: int, width: int, source_width: int, grou
 
 
 def _narrowed_axes(name: str, rank: int) -> dict[int, dict[str, int]]:
-    if name == "patch_embed.proj.weight":
+    if name == STEM:
         return {0: {}}
     if name.endswith("bias_table"):
         return {1: {}}
@@ -33,15 +36,16 @@ def _narrowed_axes(name: str, rank: int) -> dict[int, dict[str, int]]:
     return axes
 
 
-def select(tensors: Tensors, width: int) -> Tensors:
-    """The state dict of a timm Swin of this `width`, with no classifier: the narrower features would not suit it."""
-    source_width = shape_of(tensors, "patch_embed.proj.weight", 4)[0]
+def convert(checkpoint: Checkpoint, args: dict[str, Any]) -> Tensors:
+    """Leaves the classifier out: the narrower features would not suit it."""
+    tensors, width = checkpoint.tensors, args["embed_dim"]
+    source_width = shape_of(tensors, STEM, 4)[0]
     if width not in range(HEAD_DIM, source_width + 1, HEAD_DIM):
         raise ValueError(f"{TAG} keeps whole heads: embed_dim must be a multiple of {HEAD_DIM}, up to {source_width}")
     selected = {}
     for name, tensor in tensors.items():
-        if not name.startswith("head.") and not name.endswith(swin.BUFFERS):
+        if not name.startswith("head."):
             for dim, layout in _narrowed_axes(name, tensor.dim()).items():
                 tensor = _evenly_spaced(tensor, dim, width, source_width, **layout)
             selected[name] = tensor
-    return selected
+    return swin.convert(replace(checkpoint, tensors=selected), args)

@@ -2,15 +2,15 @@
 
 import math
 import re
+from typing import Any
 
 import torch
-from timm.layers import resize_rel_pos_bias_table
 from torch import Tensor
 
-from .checkpoint import Tensors, count_indices
+from ..layers.windows import resize_bias_table
+from .checkpoint import Checkpoint, Tensors, count_indices
 
 PREPROCESSING = {"crop_pct": 0.9}
-BUFFERS = ("relative_position_index", "attn_mask")  # Some files hold these, which are not weights.
 
 
 def matches(tensors: Tensors) -> bool:
@@ -33,9 +33,12 @@ def _identity_start(name: str, shape: torch.Size, generator: torch.Generator) ->
     return torch.randn(shape, generator=generator, device="cpu").mul_(0.02)
 
 
-def convert(tensors: Tensors, target: Tensors) -> Tensors:
+def convert(checkpoint: Checkpoint, args: dict[str, Any]) -> Tensors:
+    return {_rename(name): tensor for name, tensor in checkpoint.tensors.items()}
+
+
+def complete(converted: Tensors, target: Tensors) -> None:
     """Fills `target`'s names and shapes. A tensor missing from a block that Swin does have stays missing."""
-    converted = {_rename(name): tensor for name, tensor in tensors.items() if not name.endswith(BUFFERS)}
     inherited = [count_indices(converted, f"stages.{i}.blocks.") for i in range(count_indices(target, "stages."))]
     generator = torch.Generator().manual_seed(0)
     for name, like in target.items():
@@ -45,6 +48,5 @@ def convert(tensors: Tensors, target: Tensors) -> Tensors:
         elif block and (block[3] == "cpsa" or 0 < inherited[int(block[1])] <= int(block[2])):
             converted[name] = _identity_start(name, like.shape, generator)
         elif name.endswith("bias_table") and name in converted and converted[name].shape[1:] == like.shape[1:]:
-            window = (math.isqrt(len(like)) + 1) // 2
-            converted[name] = resize_rel_pos_bias_table(converted[name], (window, window), tuple(like.shape))
-    return converted
+            old, new = ((math.isqrt(len(table)) + 1) // 2 for table in (converted[name], like))
+            converted[name] = resize_bias_table(converted[name], (old, old), (new, new))

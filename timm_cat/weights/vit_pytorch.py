@@ -2,8 +2,11 @@
 
 import math
 import re
+from typing import Any
 
-from .checkpoint import Tensors, shape_of
+from ..layers.options import pair
+from .architecture import ask
+from .checkpoint import Checkpoint, Tensors, shape_of
 
 _LAYER_NAMES = {
     "0.norm": "norm1",
@@ -29,11 +32,11 @@ def _projection(tensors: Tensors) -> str:
     return "to_patch_embedding.2" if "to_patch_embedding.2.weight" in tensors else "to_patch_embedding.1"
 
 
-def patch_values(tensors: Tensors) -> int:
+def _patch_values(tensors: Tensors) -> int:
     return shape_of(tensors, _projection(tensors) + ".weight", 2)[1]
 
 
-def pooling(tensors: Tensors) -> str | None:
+def _pooling(tensors: Tensors) -> str | None:
     """Today's layout has a class token only to pool by it. The older ones have one either way, and do not tell."""
     token = tensors.get("cls_token")
     if token is None or not token.numel():
@@ -41,7 +44,17 @@ def pooling(tensors: Tensors) -> str | None:
     return "token" if token.dim() == 2 else None
 
 
-def convert(tensors: Tensors, patch_size: tuple[int, int], global_pool: str) -> Tensors:
+def stated_args(checkpoint: Checkpoint) -> dict[str, Any]:
+    pooling = _pooling(checkpoint.tensors)
+    return {"global_pool": pooling} if pooling else {}
+
+
+def convert(checkpoint: Checkpoint, args: dict[str, Any]) -> Tensors:
+    tensors = checkpoint.tensors
+    known = ask(tensors, args, "num_heads", "patch_size", "global_pool")
+    patch_size, global_pool = pair("patch_size", known["patch_size"]), known["global_pool"]
+    if (pooling := _pooling(tensors)) and global_pool not in (pooling, ""):
+        raise ValueError(f"it was trained with global_pool={pooling!r}, not {global_pool!r}")
     names = {
         "to_patch_embedding.1": "patch_embed.pixel_norm",
         "to_patch_embedding.3": "patch_embed.norm",
@@ -68,8 +81,8 @@ def convert(tensors: Tensors, patch_size: tuple[int, int], global_pool: str) -> 
         table = converted.pop(old, None)
         if table is not None and table.numel():
             converted[new] = table.unsqueeze(0) if table.dim() == 2 else table
-    if patch_values(tensors) % math.prod(patch_size):
-        raise ValueError(f"its patches hold {patch_values(tensors)} values, which does not fit patch_size={patch_size}")
+    if _patch_values(tensors) % math.prod(patch_size):
+        raise ValueError(f"its patches of {_patch_values(tensors)} values do not fit patch_size={patch_size}")
     projection = converted["patch_embed.proj.weight"].unflatten(1, (*patch_size, -1))
     converted["patch_embed.proj.weight"] = projection.permute(0, 3, 1, 2)
     return converted

@@ -1,0 +1,1 @@
+"""Inference at full speed, and ONNX files. Everything here works on a copy of a model, from outside."""

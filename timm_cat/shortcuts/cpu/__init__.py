@@ -1,0 +1,5 @@
+"""Eager work on the CPU."""
+
+from .route import Cpu
+
+__all__ = ["Cpu"]

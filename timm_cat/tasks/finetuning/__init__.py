@@ -1,0 +1,1 @@
+"""From class folders to a Hub folder, on one device."""

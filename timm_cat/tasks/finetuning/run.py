@@ -1,0 +1,113 @@
+"""`finetune`."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from timm.utils import random_seed
+
+from ...hub.folder import check_target, save_model
+from ...layers.options import MAX_IMG_SIZE, integer
+from ...loading.load import load_model
+from ..class_folders import Classes, hold_out
+from ..devices import choose_device
+from ..evaluate import Evaluation, evaluate_classes
+from ..images import Preprocessor
+from . import few_photos
+from .data import Photos, find_photos, without_unreadable
+from .loop import Trainer
+from .progress import progress_in
+from .settings import FEW_PHOTO_EPOCHS, FEW_PHOTOS, recipe, sizing
+
+
+def _start(source: str, names: list[str], img_size: int | None, settings: dict[str, Any]) -> Any:
+    """The source's weights under a new head, reading photos as `predict` does by default."""
+    options = {"drop_path_rate": settings["drop_path"], "crop_pct": settings["crop_pct"], "crop_mode": "center"}
+    model = load_model(source, **options)
+    if img_size and (img_size, img_size) != tuple(model.pretrained_cfg["input_size"][1:]):
+        model.set_input_size(**sizing(model, img_size))
+    model.reset_classifier(len(names), model.global_pool or "avg")
+    model.set_meaning(input_img_mode=None)
+    model.pretrained_cfg.update(label_names=names, num_classes=len(names))
+    with torch.no_grad():
+        for parameter in model.get_classifier().parameters():
+            parameter.mul_(settings["head_init_scale"])
+    return model
+
+
+def _fingerprint(data: Path, *splits: Classes) -> str:
+    digest = hashlib.sha256()
+    for path in (path for split in splits for group in split.values() for path in group):
+        digest.update(repr((os.path.relpath(path, data), os.path.getsize(path))).encode())
+    return digest.hexdigest()
+
+
+def _describe(cfg: dict[str, Any], photos: int, epochs: int, result: Evaluation) -> str:
+    start = ".".join(filter(None, (cfg["architecture"], cfg.pop("tag", None))))
+    return (
+        f"Fine-tuned from {start}. Classes: {len(result.names)}. Training photos: {photos:,}. Epochs: {epochs}.\n"
+        f"{result.summary()}, kept out of training.\nIts start: {cfg.get('description', 'not stated.')}"
+    )
+
+
+def finetune(
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    model: str | os.PathLike[str] | None = None,
+    epochs: int | None = None,
+    img_size: int | None = None,
+    device: str | torch.device | None = None,
+    seed: int = 42,
+    force: bool = False,
+) -> Evaluation:
+    """Trains on class folders, writes a Hub folder, and returns its validation. The same call resumes a stopped run.
+
+    Args:
+        data: A folder for each class, or `train` and perhaps `validation` folders that hold them.
+        out: The Hub folder to write.
+        model: The start: anything that `load_model` takes. By default, the recipe's.
+        epochs: By default the recipe's, or with few photos a short run on the last layers.
+        img_size: The side to train at. By default, the model's own.
+        device: By default cuda where there is one, else cpu.
+        seed: For the validation split, the order and the crops.
+        force: Replace a model in `out`, or an unfinished run with other settings.
+    """
+    data, out, settings, device = Path(data), Path(out), recipe(), choose_device(device)
+    source = os.fspath(model or settings["model"])
+    for name, value, most in (("epochs", epochs, None), ("img_size", img_size, MAX_IMG_SIZE)):
+        integer(name, 1 if value is None else value, most=most)
+    check_target(out, force)
+    training, validation = find_photos(data)
+    net = _start(source, list(training), img_size, settings).to(device)
+    preprocess = Preprocessor(net)
+    training = without_unreadable(training, preprocess)
+    if validation:
+        validation = without_unreadable(validation, preprocess)
+    else:
+        training, validation = hold_out(training, seed)
+    if not any(validation.values()):
+        raise ValueError(f"Each class in {data} has a single photo, which leaves none to validate on")
+
+    photos = Photos(training, preprocess)
+    is_few = len(photos) < FEW_PHOTOS
+    if is_few and epochs is None:
+        few_photos.freeze_early_layers(net)
+    settings["epochs"] = epochs or (FEW_PHOTO_EPOCHS if is_few else settings["epochs"])
+    job = {"model": source, "epochs": epochs, "img_size": img_size, "seed": seed}
+    with progress_in(out, job | {"photos": _fingerprint(data, training, validation)}) as progress:
+        trainer = Trainer(net, photos, settings, device)
+        done = progress.restore(trainer.parts, force)
+        if done is not None:
+            print(f"Resuming after {done:,} batches.", file=sys.stderr)
+        elif is_few:
+            few_photos.fit_head(net, photos.samples)
+            progress.save(0, trainer.parts)
+        random_seed(seed + (done or 0))
+        result = trainer.run(done or 0, progress, lambda: evaluate_classes(net, validation, settings["batch_size"]))
+        del trainer  # Its workers and the optimizer's memory.
+        net.pretrained_cfg["description"] = _describe(net.pretrained_cfg, len(photos), settings["epochs"], result)
+        save_model(net, out, force)
+    return result
