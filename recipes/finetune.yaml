@@ -15,7 +15,7 @@ clip_grad: 5.0
 lr: 1.0e-4
 sched: cosine
 sched_on_updates: true
-warmup_epochs: 0  # Under a zero head, the other weights' gradients start at zero.
+warmup_epochs: 0  # train.py takes whole epochs, and one is too much of a short run.
 min_lr: 1.0e-6
 
 crop_pct: 0.95

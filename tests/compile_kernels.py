@@ -1,4 +1,4 @@
-"""Compiles each kernel as it would be launched, for a GPU that need not be here: compile_kernels.py CAPABILITY DTYPE"""
+"""Compiles each kernel as it would be launched, for an absent GPU: compile_kernels.py CAPABILITY DTYPE..."""
 
 import re
 import subprocess

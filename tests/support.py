@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from timm_cat.weights.read import read_checkpoint
 
@@ -76,9 +78,37 @@ def set_fused(model, fused):
     return model
 
 
+def agree(actual, expected, precision):
+    """The limits that the docs give."""
+    for got, wanted in zip(*([x] if isinstance(x, torch.Tensor) else x for x in (actual, expected)), strict=True):
+        if precision == "float32":
+            close(got, wanted, 1e-4 * max(1, wanted.abs().max().item()))
+        else:
+            assert relative_error(got, wanted) <= {"float16": 0.02, "bfloat16": 0.1, "int8": 0.25}[precision]
+
+
 def plain():
     """Within this context every module is called, as a global hook must see them all."""
     return torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: None)
+
+
+class _RoundedProducts(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.overloadpacket.__name__ in ("mm", "addmm", "bmm", "convolution"):
+            is_rounded = [isinstance(a, torch.Tensor) and a.is_cpu and a.dtype == torch.float32 for a in args]
+            args = [a.half().float() if rounded else a for a, rounded in zip(args, is_rounded, strict=True)]
+        return operator(*args, **kwargs or {})
+
+
+@contextmanager
+def tf32():
+    """As train.py sets it. On the CPU, float32 products then lose the same 13 bits."""
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    try:
+        with nullcontext() if torch.cuda.is_available() else _RoundedProducts():
+            yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
 
 
 def relative_error(actual, expected):

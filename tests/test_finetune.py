@@ -10,9 +10,9 @@ import timm_cat
 from timm_cat.loading.labels import class_names
 from timm_cat.tasks import devices
 from timm_cat.tasks.class_folders import hold_out
-from timm_cat.tasks.finetuning import loop, run
+from timm_cat.tasks.finetuning import few_photos, loop, run
 from timm_cat.tasks.finetuning.data import Photos
-from timm_cat.tasks.finetuning.settings import sizing
+from timm_cat.tasks.finetuning.settings import sizing, suitable_size
 from timm_cat.tasks.images import Preprocessor
 
 from .support import colour_folder, mini
@@ -42,20 +42,23 @@ def test_from_photos_to_a_checked_model(kind, job, cli, caplog, tmp_path):
     assert "--force" in cli("finetune", data, out, *start)[2]
 
 
-@pytest.mark.parametrize("epochs", [None, 1])
-def test_with_few_photos_only_the_last_stage_trains_unless_epochs_are_given(epochs, job):
+def test_without_a_validation_split_one_is_made_and_every_layer_trains(job):
     data, out, _, start = job()
-    assert timm_cat.finetune(data / "train", out, start, epochs).images == 3
+    assert timm_cat.finetune(data / "train", out, start, epochs=1).images == 3
     before, after = (timm_cat.load_model(folder).state_dict() for folder in (start, out))
-    moved = {
-        name.split(".blocks")[0] for name in before if "fc1" in name and not torch.equal(before[name], after[name])
-    }
-    assert moved == ({"stages.0", "stages.1"} if epochs else {"stages.1"})
+    assert not any(torch.equal(before[name], after[name]) for name in before if "fc1" in name)
+
+
+@pytest.mark.parametrize(
+    ("side", "device", "epochs"), [(32, "cpu", 10), (112, "cpu", 5), (224, "cpu", 1), (224, "cuda", 10)]
+)
+def test_few_photos_get_a_short_run_on_a_cpu(side, device, epochs):
+    assert few_photos.adapted(run.recipe(), (3, side, side), torch.device(device))["epochs"] == epochs
 
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_many_photos_train_from_a_zero_head(dtype, job, monkeypatch):
-    monkeypatch.setattr(run, "FEW_PHOTOS", 0)
+    monkeypatch.setattr(few_photos, "LIMIT", 0)
     monkeypatch.setattr(run, "recipe", lambda real=run.recipe: real() | {"lr": 0.01, "batch_size": 8})
     monkeypatch.setattr(loop, "mixed_precision", lambda device: dtype)
     data, out, _, start = job()
@@ -63,7 +66,7 @@ def test_many_photos_train_from_a_zero_head(dtype, job, monkeypatch):
 
 
 def test_a_stopped_run_goes_on(job, cli, monkeypatch):
-    data, out, *start = job(per_class=22)
+    data, out, *start = job(per_class=11)
     command, seen, real = ["finetune", data, out, *start, "--img-size", 16], [], loop.Trainer._update
 
     def update(trainer, *batch):
@@ -118,6 +121,12 @@ def test_photos_are_read_as_predict_reads_them(tmp_path):
 )
 def test_windows_suit_the_size(size, windows):
     assert sizing(timm.create_model("cat_tiny", device="meta"), size)["window_size"] == windows
+
+
+@pytest.mark.parametrize(("side", "size"), [(32, 112), (64, None), (500, None)])
+def test_thumbnails_are_not_enlarged_all_the_way(side, size, tmp_path):
+    Image.new("RGB", (side, side)).save(tmp_path / "a.png")
+    assert suitable_size(timm.create_model("cat_tiny", device="meta"), [tmp_path / "a.png", "gone.png"]) == size
 
 
 @pytest.mark.parametrize(("features", "dtype"), [({"avx512_f": True}, None), ({"avx512_bf16": True}, torch.bfloat16)])

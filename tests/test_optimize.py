@@ -1,22 +1,23 @@
 import copy
-import importlib
 import json
+import multiprocessing
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 
 from timm_cat import load_model, optimize
-from timm_cat.engines.agreement import check_agreement
+from timm_cat.engines import optimize as optimize_module
 from timm_cat.engines.cache import cache_folder
-from timm_cat.engines.int8 import Int8Linear, PolynomialGELU, Scheme
+from timm_cat.engines.int8 import Int8Linear, PolynomialGELU, Scheme, openvino_scheme
 from timm_cat.engines.onnx_graph import to_onnx
-from timm_cat.engines.openvino_engine import OpenVINOEngine
+from timm_cat.engines.openvino_engine import OpenVINOEngine, precision_hint
+from timm_cat.tasks import predict as predict_module
 
-from .support import GOLDEN, close, golden, mini, photo, photo_batch, python
-
-optimize_module = importlib.import_module("timm_cat.engines.optimize")
+from .support import GOLDEN, agree, close, golden, mini, photo, photo_batch, python
 
 
 def test_golden_logits_at_any_batch_and_size_from_several_threads():
@@ -46,7 +47,7 @@ def test_lower_precisions(kind):
     model, (example, images) = mini(kind), torch.randn(2, 4, 3, 40, 60)
     for precision in ("bfloat16", "float16", "int8"):
         fast = optimize(model, example, precision, calibration=[(torch.randn(4, 3, 40, 60), None)])
-        check_agreement(fast(images), model(images), precision, precision)
+        agree(fast(images), model(images), precision)
     assert not torch.allclose(fast(images), model(images), atol=1e-4)
 
 
@@ -95,6 +96,8 @@ def test_the_cache_serves_only_the_same_model(capsys):
     assert traces()
     model.global_pool = "avg"
     assert traces()
+    with model.patch_embed.register_forward_pre_hook(lambda _, inputs: inputs[0].clamp(-9, 9)):
+        assert traces() and traces()
     for entry in cache_folder().glob("*.graph"):
         entry.write_bytes(entry.read_bytes()[:-9])
     assert traces() and not traces()
@@ -106,7 +109,7 @@ def test_a_pretrained_model_takes_a_blank_example(name, size):
     model = load_model(name, img_size=size)
     fast = optimize(model, torch.zeros(1, 3, size, size), "int8")
     images = photo_batch(model)
-    check_agreement(fast(images), model(images), "int8", "On photos it")
+    agree(fast(images), model(images), "int8")
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
@@ -127,6 +130,47 @@ def test_a_wrong_engine_raises(precision, monkeypatch):
 def test_bad_arguments(args, message):
     with pytest.raises(ValueError, match=message):
         optimize(mini(), **{"example": torch.randn(1, 3, 8, 8), "precision": "int8"} | args)
+
+
+def test_the_module_can_be_pickled_and_refuses_other_weights_and_forks(caplog):
+    model, images = mini("vit", depth=1), torch.randn(1, 3, 16, 16)
+    fast = optimize(model, images)
+    close(pickle.loads(pickle.dumps(fast))(images), fast(images), 0)
+    with pytest.raises(RuntimeError, match="optimize that again"):
+        torch.nn.Sequential(fast).load_state_dict(torch.nn.Sequential(fast).state_dict())
+    fast(torch.randn(1, 3, 8, 8))
+    assert "run eagerly" in caplog.text
+
+    def in_the_child():
+        with pytest.raises(RuntimeError, match="spawn"):
+            fast(images)
+
+    child = multiprocessing.get_context("fork").Process(target=in_the_child, daemon=True)
+    child.start(), child.join(60)
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "hints"),
+    [(["FP32"], "f32 f32 f32"), (["FP32", "BF16"], "f32 bf16 f32"), (["BF16", "FP16"], "f32 bf16 f16")],
+)
+def test_a_type_that_the_processor_lacks_runs_as_float32(capabilities, hints):
+    assert [precision_hint(name, capabilities) for name in ("float32", "bfloat16", "float16")] == hints.split()
+
+
+@pytest.mark.parametrize(("feature", "bounded"), [("avx2", True), ("avx_vnni", False), ("avx512_vnni", False)])
+def test_both_kinds_of_vnni_are_recognised(feature, bounded, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, feature: True})
+    assert openvino_scheme().bounded_pairs == bounded
+
+
+def test_predict_checks_the_engine_on_no_photo_of_the_users(monkeypatch, tmp_path):
+    examples = []
+    monkeypatch.setattr(predict_module, "optimize", lambda model, example, _: examples.append(example) or model)
+    for colour in ("black", "red"):
+        Image.new("RGB", (9, 9), colour).save(tmp_path / "a.png")
+        list(predict_module.predict(mini(), [tmp_path / "a.png"], precision="int8"))
+    assert torch.equal(*examples)
 
 
 def test_the_polynomial_is_close_to_gelu():

@@ -1,4 +1,4 @@
-"""With a GPU these run on it. Without one they run at tiny sizes, with the kernels under Triton's interpreter."""
+"""With a GPU these run on it. Without one the kernels run under Triton's interpreter, and the rest is skipped."""
 
 import pytest
 import torch

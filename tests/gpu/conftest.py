@@ -14,10 +14,10 @@ def exact_convolutions():
 def launches(monkeypatch):
     """Counts the launches of each Triton kernel."""
     pytest.importorskip("triton")
-    from timm_cat.kernels import cpsa_triton, ipsa_triton
+    from timm_cat.shortcuts.triton import cpsa, ipsa
 
     counts = Counter()
-    for kind, module in (("ipsa", ipsa_triton), ("cpsa", cpsa_triton)):
+    for kind, module in (("ipsa", ipsa), ("cpsa", cpsa)):
         for name, kernel in ((name, kernel) for name, kernel in vars(module).items() if name.endswith("_kernel")):
 
             def counted(*args, run=kernel.run, label=f"{kind}.{name}", **kwargs):

@@ -51,8 +51,10 @@ def parser() -> argparse.ArgumentParser:
     finetune.add_argument("data", type=Path, metavar="DATA", help="class folders, or train/ and validation/ with them")
     finetune.add_argument("out", type=Path, metavar="OUT", help="the Hub folder to write")
     finetune.add_argument("--model", help=f"the start: {_SOURCE} (default: cat_small)")
-    finetune.add_argument("--epochs", type=count, metavar="N", help="default: 10, or with few photos a short run")
-    finetune.add_argument("--img-size", type=count, metavar="N", help="the side to train at (default: the model's)")
+    finetune.add_argument("--epochs", type=count, metavar="N", help="default: 10, or fewer with few photos on a CPU")
+    finetune.add_argument(
+        "--img-size", type=count, metavar="N", help="the side to train at (default: by model and photos)"
+    )
     finetune.add_argument("--seed", type=int, default=42, metavar="N", help="default: 42")
 
     evaluate = commands.add_parser("evaluate", help="score a model on class folders")

@@ -80,7 +80,7 @@ def _predict(args: Namespace) -> int:
     for index, (photo, ranking) in enumerate(predict(model, paths, args.top_k, args.batch_size, args.precision)):
         if photo.error:
             failed = _name_unreadable({photo.path: photo.error})
-        elif args.evidence:
+        elif args.evidence and photo.pixels is not None:
             shown = ranking[: evidence_picture.CLASSES_SHOWN]
             drawn.append((photo.pixels, {e["index"]: f"{e['probability']:.0%} {printable(e['label'])}" for e in shown}))
         if args.json:

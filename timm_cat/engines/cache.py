@@ -10,16 +10,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..files import place, staged
+from ..shortcuts import private
 
 MAX_CACHE_BYTES = 2 << 30
 _DIGEST_BYTES = 32
+_KNOWN_LIBRARIES = ("torch.nn.", "timm.", "timm_cat.", "einops.")
+_NOT_IN_THE_GRAPH = ("feature_info", "pretrained_cfg", "default_cfg", "pretrained_model_args")
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("TIMM_CAT_CACHE") or Path(torch.hub.get_dir(), "timm_cat"))
+
+
+def settings_of(model: nn.Module) -> list[Any] | None:
+    """Each module's class and attributes, or None where they would not tell all that the model does."""
+    settings: list[Any] = []
+    for module in model.modules():
+        kind, public = type(module), {name: value for name, value in vars(module).items() if name[0] != "_"}
+        code = getattr(kind.forward, "__globals__", {}).get("__name__", "")
+        is_ours = all(name.startswith(_KNOWN_LIBRARIES) for name in (kind.__module__, code))
+        if not (is_ours and private.AVAILABLE and private.is_untouched(module)) or any(map(callable, public.values())):
+            return None
+        values = {name: value for name, value in public.items() if name not in _NOT_IN_THE_GRAPH}
+        settings.append((kind, {name: v.tolist() if isinstance(v, Tensor) else v for name, v in values.items()}))
+    return settings
 
 
 def fingerprint(tensors: Iterable[Tensor], *facts: Any) -> str:

@@ -1,5 +1,6 @@
 """Runs a one-image ONNX graph on OpenVINO."""
 
+import os
 import threading
 from typing import Any
 
@@ -8,33 +9,54 @@ from torch import Tensor
 
 from .extras import require_openvino
 
-# OpenVINO would otherwise pick bfloat16 wherever the processor has it. It computes in float32 what the processor lacks.
-_PRECISION_HINTS = {"float32": "f32", "int8": "f32", "bfloat16": "bf16", "float16": "f16"}
+_HINTS = {"bfloat16": ("BF16", "bf16"), "float16": ("FP16", "f16")}
+_started_in: list[int] = []  # The process in which OpenVINO's threads live.
+
+
+def _refuse_after_fork() -> None:
+    if not _started_in:
+        _started_in.append(os.getpid())
+    if _started_in != [os.getpid()]:
+        raise RuntimeError(
+            "An optimized module cannot run in a process that was forked after OpenVINO had started. "
+            "Start the workers with 'spawn' or 'forkserver', or call optimize only inside them"
+        )
+
+
+def precision_hint(precision: str, capabilities: list[str]) -> str:
+    """float32 for a type that the processor lacks, which OpenVINO would emulate or swap for another."""
+    capability, hint = _HINTS.get(precision, ("", ""))
+    return hint if capability in capabilities else "f32"
 
 
 class OpenVINOEngine:
     """A small batch goes image by image on all threads. A large one gives each thread whole images, which is faster."""
 
     def __init__(self, graph: bytes, precision: str) -> None:
-        self._core = require_openvino().Core()
-        self._graph = self._core.read_model(graph)
+        self._graph, self._precision = graph, precision
         self._threads = torch.get_num_threads()
-        self._config = {
-            "INFERENCE_PRECISION_HINT": _PRECISION_HINTS[precision],
-            "INFERENCE_NUM_THREADS": self._threads,
-            "ENABLE_CPU_PINNING": False,
-        }
         self._compiled: dict[int, Any] = {}
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._graph, self._precision)
 
     def _with_streams(self, streams: int) -> Any:
         with self._lock:
             if streams not in self._compiled:
-                config = self._config | {"NUM_STREAMS": streams}
-                self._compiled[streams] = self._core.compile_model(self._graph, "CPU", config)
+                core = require_openvino().Core()
+                capabilities = core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+                config = {
+                    "INFERENCE_PRECISION_HINT": precision_hint(self._precision, capabilities),
+                    "INFERENCE_NUM_THREADS": self._threads,
+                    "NUM_STREAMS": streams,
+                    "ENABLE_CPU_PINNING": False,
+                }
+                self._compiled[streams] = core.compile_model(core.read_model(self._graph), "CPU", config)
             return self._compiled[streams]
 
     def __call__(self, images: Tensor) -> list[Tensor]:
+        _refuse_after_fork()
         pixels = images.detach().float().contiguous().numpy()
         whole_rounds = len(pixels) - len(pixels) % self._threads
         results = []

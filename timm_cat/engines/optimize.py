@@ -13,13 +13,18 @@ from torch import Tensor, nn
 from ..layers.options import check_choice
 from .accelerator import fastest
 from .agreement import FLAT_OUTPUT_RMS, TOLERANCES, Disagreement, as_list, check_agreement, largest_error
-from .cache import cached, fingerprint
+from .cache import cached, fingerprint, settings_of
 from .extras import check_extra, missing
 from .int8 import openvino_scheme, quantize_
 from .onnx_graph import to_onnx
 from .openvino_engine import OpenVINOEngine
 
 MAX_CALIBRATION_IMAGES = 256
+_logger = logging.getLogger("timm_cat")
+
+
+def _refuse_new_weights(*args: Any) -> None:
+    raise RuntimeError("An optimized module's weights are fixed: load them into the model, and optimize that again")
 
 
 class Optimized(nn.Module):
@@ -34,6 +39,8 @@ class Optimized(nn.Module):
         for name in ("pretrained_cfg", "num_classes", "feature_info"):
             if hasattr(model, name):
                 setattr(self, name, getattr(model, name))
+        self.has_warned = False
+        self.register_load_state_dict_pre_hook(_refuse_new_weights)
         self.eval()
 
     def train(self, mode: bool = True) -> "Optimized":
@@ -44,7 +51,11 @@ class Optimized(nn.Module):
     @torch.no_grad()
     def forward(self, x: Tensor) -> Any:
         floating = x.is_floating_point()
-        run = self.engines.get(tuple(x.shape[1:]), self.model) if floating and x.numel() else self.model
+        size = tuple(x.shape[1:])
+        run = self.engines.get(size, self.model) if floating and x.numel() else self.model
+        if self.engines and size not in self.engines and not self.has_warned:
+            self.has_warned = True
+            _logger.warning("Inputs of %s were not among optimize's examples, so they run eagerly and slower", size)
         outputs = [output.float() for output in as_list(run(x.to(self.dtype) if floating else x))]
         return outputs[0] if self.returns_tensor else outputs
 
@@ -78,19 +89,23 @@ def _trace(model: nn.Module, image: Tensor, int8: bool, calibration: list[Tensor
 
 
 def _openvino_engine(model: nn.Module, example: Tensor, precision: str, calibration: list[Tensor]) -> OpenVINOEngine:
-    # Its output on a fixed image stands for whatever the weights do not show: options, hooks, a subclass's code.
     probe = torch.randn(1, *example.shape[1:], generator=torch.Generator().manual_seed(0))
-    int8 = precision == "int8"
+    int8, settings = precision == "int8", settings_of(model)
+    trace = partial(_trace, model, probe, int8, calibration)
+    if settings is None:  # Nothing tells whether the user's own code is as it was.
+        return OpenVINOEngine(trace(), precision)
+    # The output on a fixed image stands for any helper that has been patched.
     contents = [*model.parameters(), *model.buffers(), *as_list(model(probe)), *calibration]
-    key = fingerprint(contents, repr(model), probe.shape, int8 and openvino_scheme())
-    return OpenVINOEngine(cached(key, partial(_trace, model, probe, int8, calibration)), precision)
+    return OpenVINOEngine(
+        cached(fingerprint(contents, settings, probe.shape, int8 and openvino_scheme()), trace), precision
+    )
 
 
 def _on_cpu(
     model: nn.Module, examples: list[Tensor], precision: str, calibration: Any, returns_tensor: bool
 ) -> Optimized:
     if precision != "int8" and missing("openvino"):
-        logging.getLogger("timm_cat").warning("optimize is running the model eagerly: the `openvino` extra is faster")
+        _logger.warning("optimize is running the model eagerly: the `openvino` extra is faster")
         return Optimized(model, getattr(torch, precision), returns_tensor)
     check_extra("openvino")
     images = calibration_images(calibration) if precision == "int8" else []

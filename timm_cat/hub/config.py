@@ -29,11 +29,13 @@ def hub_config(model: Any, labels: Labels | None = None) -> dict[str, Any]:
         "num_features": model.num_features,
         "model_args": args,
         "pretrained_cfg": data_config(model) | kept | {"label_names": names},
-        # transformers reads the names from here. It would keep a top-level `label_names` over any that it is given.
-        "id2label": dict(enumerate(names)),
     }
     if args.get("scores") == "sigmoid":
         config["problem_type"] = "multi_label_classification"
-    if infer_imagenet_subset({"num_classes": num_classes}) and tuple(names) != imagenet_names():
-        config["label_names"] = names  # Or transformers would go by the count, and put in ImageNet's.
+    # transformers would keep a top-level `label_names` over any names that it is given later. But without one, it
+    # takes a count like ImageNet's for ImageNet.
+    if not infer_imagenet_subset({"num_classes": num_classes}):
+        config["id2label"] = dict(enumerate(names))
+    elif tuple(names) != imagenet_names():
+        config["label_names"] = names
     return config

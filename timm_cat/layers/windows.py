@@ -1,6 +1,7 @@
 """Trained weights for a window of another size."""
 
 import math
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,9 @@ def resize_bias_table(table: Tensor, old: Window, new: Window) -> Tensor:
     """IPSA's (offsets, heads) table, resized as timm resizes Swin's: near offsets keep their bias."""
     grid = table.detach().cpu().T.unflatten(1, (2 * old[0] - 1, 2 * old[1] - 1))
     grid = grid.expand(-1, max(grid.shape[1], 3), max(grid.shape[2], 3))  # timm needs more than one offset.
-    resized = resize_rel_pos_bias_table(grid, new, (len(grid), 2 * new[0] - 1, 2 * new[1] - 1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # torch's, about how timm indexes.
+        resized = resize_rel_pos_bias_table(grid, new, (len(grid), 2 * new[0] - 1, 2 * new[1] - 1))
     return resized.flatten(1).T.contiguous().to(table.device)
 
 

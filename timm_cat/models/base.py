@@ -55,7 +55,7 @@ class DescribedModel(nn.Module):
         if "img_size" in args and hasattr(self, "pretrained_cfg"):
             size = pair("img_size", args["img_size"])
             self._traits: dict[str, Any] = getattr(self, "_traits", {}) | {"img_size": size}
-            self.pretrained_cfg["input_size"] = (self.in_chans, *size)  # type: ignore[operator]
+            vars(self)["pretrained_cfg"]["input_size"] = (self.in_chans, *size)
 
     def set_meaning(self, **meaning: str | None) -> None:
         choices = {"scores": ("softmax", "sigmoid"), "input_img_mode": ("auto", *Image.MODES)}

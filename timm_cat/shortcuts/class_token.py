@@ -26,17 +26,16 @@ def _reads_only_class_token(vit: Any) -> bool:
         if getattr(type(vit), name) is not method or name in vars(vit):
             return False
     blocks = vit.blocks
+    last: Any = blocks[-1] if type(blocks) is nn.Sequential and len(blocks) else None
     return (
         vit.global_pool == "token"
         and not vit.grad_checkpointing
         and list(private.children(vit)) == _CHILDREN
-        and type(blocks) is nn.Sequential
         and private.is_untouched(blocks)
         and "forward" not in vars(blocks)
-        and len(blocks) > 0
-        and guard.is_known(blocks[-1], tuple(_BLOCKS), blocks)
+        and guard.is_known(last, tuple(_BLOCKS), blocks)
         and guard.is_known(vit.norm, guard.NORM, vit)
-        and blocks[-1].attn.qkv.bias is None
+        and last.attn.qkv.bias is None
     )
 
 

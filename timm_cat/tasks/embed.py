@@ -55,7 +55,8 @@ def embed(
     """
     target = Path(out)
     check_output_file(target, force, ".npz")
-    files, unreadable, width = [], {}, 0
+    files, width = [], 0
+    unreadable: dict[str, str] = {}
     with staged(target) as new, new.with_name("rows").open("w+b") as rows:
         for photos, features in pooled_features(model, [os.fspath(path) for path in paths], batch_size):
             files += [photo.path for photo in photos if not photo.error]

@@ -29,7 +29,9 @@ def predict(
         rankings: list[Ranking] = []
         if images is not None:
             if run is None:
-                run = optimize(model, images[:1], precision) if precision else model
+                # Checked on noise and not on the first photo, so that no result depends on the files' order.
+                noise = torch.randn(images[:1].shape, generator=torch.Generator().manual_seed(0)).to(images)
+                run = optimize(model, noise, precision) if precision else model
             logits = run(images).float()
             if not logits.isfinite().all():
                 raise RuntimeError("The model's outputs are not finite")

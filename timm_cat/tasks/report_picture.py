@@ -82,7 +82,7 @@ def _mistakes(model: Any, result: Evaluation) -> Image.Image:
         left, top = place % across * width, 30 + place // across * height
         panel.paste(ImageOps.fit(read(mistake.file).convert("RGB"), (_THUMBNAIL, _THUMBNAIL)), (left, top))
         captions = {
-            f"Is {_name(result, mistake.actual)}": "black",
+            f"Is {_name(result, mistake.actual)}": (0, 0, 0),
             f"{mistake.probability:.0%} for {_name(result, mistake.predicted)}": _WRONG,
         }
         for line, (caption, colour) in enumerate(captions.items()):

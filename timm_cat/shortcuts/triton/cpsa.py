@@ -14,6 +14,8 @@ from .tiles import dot, load_matrix, locate, store_matrix, tile_size
 
 # Each backward program sums the weights' gradients over its share of the tiles, so there are no atomics.
 _BACKWARD_PROGRAMS = 1024
+# By a value's bytes. Eight 16-bit ones are a thread's widest load. Two in float32 overfill sm_86's shared memory.
+_CHANNELS = {2: 8, 4: 1}
 WINDOWS = tl.constexpr(16)
 
 
@@ -115,53 +117,99 @@ def forward_kernel(x: tl.tensor, folded: tl.tuple, out: tl.tensor, shape: tl.tup
 
 
 @triton.jit
+def _weight_gradient(grad: tl.tensor, inputs: tl.tensor) -> tl.tensor:
+    """Not by `dot`: in float32, its three products of this size would not fit the registers."""
+    return tl.dot(tl.trans(_rows(grad)), _rows(inputs), input_precision="ieee")
+
+
+@triton.jit
+def _store_sums(grad_weight: tl.tensor, grad_bias: tl.tensor, sums: tl.tuple, S: tl.constexpr) -> None:
+    AREA: tl.constexpr = S.P * S.Q
+    share, cell = tl.program_id(0), tl.arange(0, S.CELLS)
+    store_matrix(sums[0] + share * (AREA * AREA), grad_weight, AREA, S.CELLS)
+    tl.store(sums[1] + share * AREA + cell, grad_bias, cell < AREA)
+
+
+@triton.jit
+def output_backward_kernel(
+    grad_out: tl.tensor,
+    x: tl.tensor,
+    folded: tl.tuple,
+    statistics: tl.tuple,
+    sums: tl.tuple,
+    tiles: tl.tensor,
+    shape: tl.tuple,
+    S: tl.constexpr,
+) -> None:
+    """The output layer's gradients. Leaves each row's statistics for the next two kernels."""
+    grad_weight, grad_bias = tl.zeros((S.CELLS, S.CELLS), tl.float32), tl.zeros((S.CELLS,), tl.float32)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
+        place, first = _place(tile, shape, S)
+        own = _load(x, place, first, shape, S)
+        mixed, logsumexp = _attend(_linear(own, folded[0], folded[1], S).to(own.dtype), x, place, shape, S)
+        grad = _load(grad_out, place, first, shape, S)
+        grad_mixed = _times(grad, load_matrix(folded[2], S.P * S.Q, S.CELLS)).to(own.dtype)
+        rows, real = _row_offsets(place, first, shape, S)
+        tl.store(statistics[0] + rows, logsumexp, real)
+        tl.store(statistics[1] + rows, tl.sum(grad_mixed * mixed, 2), real)
+        grad_weight += _weight_gradient(grad, mixed.to(own.dtype))
+        grad_bias += tl.sum(_rows(grad.to(tl.float32)), 0)
+    _store_sums(grad_weight, grad_bias, sums, S)
+
+
+@triton.jit
+def _query_side(
+    grad_out: tl.tensor,
+    x: tl.tensor,
+    folded: tl.tuple,
+    statistics: tl.tuple,
+    place: tl.tuple,
+    first: tl.tensor,
+    shape: tl.tuple,
+    S: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """A tile's queries, the gradient of what they mixed, and their statistics. A row past the end gets no weight."""
+    own = _load(x, place, first, shape, S)
+    queries = _linear(own, folded[0], folded[1], S).to(own.dtype)
+    grad = _load(grad_out, place, first, shape, S)
+    grad_mixed = _times(grad, load_matrix(folded[2], S.P * S.Q, S.CELLS)).to(own.dtype)
+    rows, real = _row_offsets(place, first, shape, S)
+    return (
+        queries,
+        grad_mixed,
+        tl.load(statistics[0] + rows, real, float("inf")),
+        tl.load(statistics[1] + rows, real, 0.0),
+    )
+
+
+@triton.jit
 def query_backward_kernel(
     grad_out: tl.tensor,
     x: tl.tensor,
     folded: tl.tuple,
     grad_x: tl.tensor,
-    logsumexps: tl.tensor,
-    means: tl.tensor,
-    grad_folded: tl.tuple,
+    statistics: tl.tuple,
+    sums: tl.tuple,
     tiles: tl.tensor,
     shape: tl.tuple,
     S: tl.constexpr,
 ) -> None:
-    """The weights' gradients and the tokens' as queries. Leaves each row's statistics for `key_backward_kernel`."""
-    AREA: tl.constexpr = S.P * S.Q
-    grad_query_weight = tl.zeros((S.CELLS, S.CELLS), tl.float32)
-    grad_out_weight = tl.zeros((S.CELLS, S.CELLS), tl.float32)
-    grad_query_bias = tl.zeros((S.CELLS,), tl.float32)
-    grad_out_bias = tl.zeros((S.CELLS,), tl.float32)
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+    """The query layer's gradients, and the tokens' as queries."""
+    grad_weight, grad_bias = tl.zeros((S.CELLS, S.CELLS), tl.float32), tl.zeros((S.CELLS,), tl.float32)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), disable_licm=True):
         place, first = _place(tile, shape, S)
-        offsets, mask = _offsets(place, first, shape, S)
-        own, grad = tl.load(x + offsets, mask, 0.0), tl.load(grad_out + offsets, mask, 0.0)
-        queries = _linear(own, folded[0], folded[1], S).to(own.dtype)
-        mixed, logsumexp = _attend(queries, x, place, shape, S)
-        grad_out_weight += dot(tl.trans(_rows(grad)), _rows(mixed.to(own.dtype)))
-        grad_out_bias += tl.sum(_rows(grad.to(tl.float32)), 0)
-        grad_mixed = _times(grad, load_matrix(folded[2], AREA, S.CELLS)).to(own.dtype)
-        mean = tl.sum(grad_mixed * mixed, 2)
-        rows, real = _row_offsets(place, first, shape, S)
-        tl.store(logsumexps + rows, logsumexp, real)
-        tl.store(means + rows, mean, real)
-
+        queries, grad_mixed, logsumexp, mean = _query_side(grad_out, x, folded, statistics, place, first, shape, S)
         grad_queries = tl.zeros((S.CHANNELS, WINDOWS, S.CELLS), tl.float32)
         for other in range(0, shape[3], WINDOWS):
             keys = _load(x, place, other, shape, S)
             scores = _scores(queries, keys, other, shape)
             grad_queries += dot(_softmax_backward(scores, keys, grad_mixed, logsumexp, mean)[1], keys)
-        grad_query_bias += tl.sum(_rows(grad_queries), 0)
-        rounded = grad_queries.to(own.dtype)
-        grad_query_weight += dot(tl.trans(_rows(rounded)), _rows(own))
-        tl.store(grad_x + offsets, _times(rounded, load_matrix(folded[0], AREA, S.CELLS)), mask)
-
-    share, cell = tl.program_id(0), tl.arange(0, S.CELLS)
-    store_matrix(grad_folded[0] + share * (AREA * AREA), grad_query_weight, AREA, S.CELLS)
-    tl.store(grad_folded[1] + share * AREA + cell, grad_query_bias, cell < AREA)
-    store_matrix(grad_folded[2] + share * (AREA * AREA), grad_out_weight, AREA, S.CELLS)
-    tl.store(grad_folded[3] + share * AREA + cell, grad_out_bias, cell < AREA)
+        grad_bias += tl.sum(_rows(grad_queries), 0)
+        rounded = grad_queries.to(queries.dtype)
+        offsets, mask = _offsets(place, first, shape, S)
+        tl.store(grad_x + offsets, _times(rounded, load_matrix(folded[0], S.P * S.Q, S.CELLS)), mask)
+        grad_weight += _weight_gradient(rounded, tl.load(x + offsets, mask, 0.0))
+    _store_sums(grad_weight, grad_bias, sums, S)
 
 
 @triton.jit
@@ -170,8 +218,7 @@ def key_backward_kernel(
     x: tl.tensor,
     folded: tl.tuple,
     grad_x: tl.tensor,
-    logsumexps: tl.tensor,
-    means: tl.tensor,
+    statistics: tl.tuple,
     shape: tl.tuple,
     S: tl.constexpr,
 ) -> None:
@@ -180,12 +227,7 @@ def key_backward_kernel(
     offsets, mask = _offsets(place, first, shape, S)
     keys, total = tl.load(x + offsets, mask, 0.0), tl.load(grad_x + offsets, mask, 0.0).to(tl.float32)
     for other in range(0, shape[3], WINDOWS):
-        queries = _linear(_load(x, place, other, shape, S), folded[0], folded[1], S).to(keys.dtype)
-        grad = _load(grad_out, place, other, shape, S)
-        grad_mixed = _times(grad, load_matrix(folded[2], S.P * S.Q, S.CELLS)).to(keys.dtype)
-        rows, real = _row_offsets(place, other, shape, S)
-        # A row past the end gets weights of zero.
-        logsumexp, mean = tl.load(logsumexps + rows, real, float("inf")), tl.load(means + rows, real, 0.0)
+        queries, grad_mixed, logsumexp, mean = _query_side(grad_out, x, folded, statistics, place, other, shape, S)
         scores = _scores(queries, keys, first, shape)
         weights, grad_products = _softmax_backward(scores, keys, grad_mixed, logsumexp, mean)
         total += dot(tl.trans(weights, 0, 2, 1), grad_mixed) + dot(tl.trans(grad_products, 0, 2, 1), queries)
@@ -203,10 +245,10 @@ def settings(x: Tensor, p: int, q: int) -> tuple[int, dict[str, Any]]:
     """The number of tiles, and the arguments that every kernel ends with."""
     batch, height, width, channels = x.shape
     windows = triton.cdiv(height, p) * triton.cdiv(width, q)
-    together = 16 // x.element_size()  # The widest load that a thread can make.
+    together = _CHANNELS[x.element_size()]
     tiles = batch * triton.cdiv(channels, together) * triton.cdiv(windows, WINDOWS.value)
     sizes = Sizes(*map(tl.constexpr, (p, q, tile_size(p * q), together)))
-    return tiles, {"shape": (height, width, channels, windows), "S": sizes, "num_warps": together, "num_stages": 1}
+    return tiles, {"shape": (height, width, channels, windows), "S": sizes, "num_warps": 8, "num_stages": 1}
 
 
 def forward(x: Tensor, *folded: Tensor, p: int, q: int) -> Tensor:
@@ -220,8 +262,9 @@ def backward(grad: Tensor, x: Tensor, *folded: Tensor, p: int, q: int) -> list[T
     tiles, options = settings(x, p, q)
     shares = min(tiles, _BACKWARD_PROGRAMS)
     grad_x = torch.empty_like(x)
-    statistics = [x.new_empty(len(x), *options["shape"][2:], dtype=torch.float32) for _ in range(2)]
+    statistics = tuple(x.new_empty(len(x), *options["shape"][2:], dtype=torch.float32) for _ in range(2))
     sums = tuple(tensor.new_empty(shares, *tensor.shape, dtype=torch.float32) for tensor in folded)
-    query_backward_kernel[(shares,)](grad, x, folded, grad_x, *statistics, sums, tiles, **options)
-    key_backward_kernel[(tiles,)](grad, x, folded, grad_x, *statistics, **options)
+    output_backward_kernel[(shares,)](grad, x, folded, statistics, sums[2:], tiles, **options)
+    query_backward_kernel[(shares,)](grad, x, folded, grad_x, statistics, sums[:2], tiles, **options)
+    key_backward_kernel[(tiles,)](grad, x, folded, grad_x, statistics, **options)
     return [grad_x, *(total.sum(0).to(x.dtype) for total in sums)]

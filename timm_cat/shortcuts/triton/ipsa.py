@@ -11,13 +11,14 @@ from .tiles import dot, load_matrix, locate, store_matrix, tile_size
 
 # Each backward program sums the bias's gradient over its share of the windows, so there are no atomics.
 _BACKWARD_PROGRAMS = 2048
+QUERIES, KEYS, VALUES = (tl.constexpr(bit) for bit in (1, 2, 4))
 
 
 @triton.jit
 def _window(
     qkv: tl.tensor,
     qkv_bias: tl.tensor,
-    bias: tl.tensor,
+    biases: tl.tensor,
     window: tl.tensor,
     head: tl.tensor,
     height: tl.tensor,
@@ -42,6 +43,7 @@ def _window(
     v = tl.load(source + 2 * HEADS * DIM, mask, 0.0)
     v = tl.where(present, v, tl.load(qkv_bias + 2 * HEADS * DIM + channel, features < DIM, 0.0))
 
+    bias = load_matrix(biases + head * (P * Q * P * Q), P * Q, TOKENS).to(tl.float32)
     scores = tl.where(cells[None, :] < P * Q, dot(q, tl.trans(k)) * DIM**-0.5 + bias, float("-inf"))
     weights = tl.exp(scores - tl.max(scores, 1)[:, None])
     return q, k, v, weights / tl.sum(weights, 1)[:, None], token, channel, mask
@@ -63,9 +65,8 @@ def forward_kernel(
     FEATURES: tl.constexpr,
 ) -> None:
     window, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    bias = load_matrix(biases + head * (P * Q * P * Q), P * Q, TOKENS).to(tl.float32)
     _q, _k, v, weights, token, channel, mask = _window(
-        qkv, qkv_bias, bias, window, head, height, width, HEADS, DIM, P, Q, TOKENS, FEATURES
+        qkv, qkv_bias, biases, window, head, height, width, HEADS, DIM, P, Q, TOKENS, FEATURES
     )
     tl.store(out + token * (HEADS * DIM) + channel, dot(weights.to(v.dtype), v), mask)
 
@@ -88,42 +89,48 @@ def backward_kernel(
     Q: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     share, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    bias = load_matrix(biases + head * (P * Q * P * Q), P * Q, TOKENS).to(tl.float32)
     grad_bias = tl.zeros((TOKENS, TOKENS), tl.float32)
     grad_padded_k = tl.zeros((FEATURES,), tl.float32)
     grad_padded_v = tl.zeros((FEATURES,), tl.float32)
-    for window in range(share, windows, tl.num_programs(0) // HEADS):
+    for window in tl.range(share, windows, tl.num_programs(0) // HEADS, disable_licm=True):
         q, k, v, weights, token, channel, mask = _window(
-            qkv, qkv_bias, bias, window, head, height, width, HEADS, DIM, P, Q, TOKENS, FEATURES
+            qkv, qkv_bias, biases, window, head, height, width, HEADS, DIM, P, Q, TOKENS, FEATURES
         )
         grad = tl.load(grad_out + token * (HEADS * DIM) + channel, mask, 0.0)
+        target = grad_qkv + token * (3 * HEADS * DIM) + channel
         grad_weights = dot(grad, tl.trans(v))
         grad_scores = weights * (grad_weights - tl.sum(grad_weights * weights, 1)[:, None])
-        grad_bias += grad_scores
         grad_products = (grad_scores * DIM**-0.5).to(q.dtype)
-        grad_k = dot(tl.trans(grad_products), q)
-        grad_v = dot(tl.trans(weights.to(q.dtype)), grad)
+        if QUERIES & PARTS:
+            grad_bias += grad_scores
+            tl.store(target, dot(grad_products, k), mask)
+        if KEYS & PARTS:
+            grad_k = dot(tl.trans(grad_products), q)
+            tl.store(target + HEADS * DIM, grad_k, mask)
+            grad_padded_k += tl.sum(tl.where(mask, 0.0, grad_k), 0)
+        if VALUES & PARTS:
+            grad_v = dot(tl.trans(weights.to(q.dtype)), grad)
+            tl.store(target + 2 * HEADS * DIM, grad_v, mask)
+            grad_padded_v += tl.sum(tl.where(mask, 0.0, grad_v), 0)
 
-        target = grad_qkv + token * (3 * HEADS * DIM) + channel
-        tl.store(target, dot(grad_products, k), mask)
-        tl.store(target + HEADS * DIM, grad_k, mask)
-        tl.store(target + 2 * HEADS * DIM, grad_v, mask)
-        grad_padded_k += tl.sum(tl.where(mask, 0.0, grad_k), 0)
-        grad_padded_v += tl.sum(tl.where(mask, 0.0, grad_v), 0)
-
-    store_matrix(grad_biases + tl.program_id(0) * (P * Q * P * Q), grad_bias, P * Q, TOKENS)
     features = tl.arange(0, FEATURES)
     sums = grad_qkv_bias + share * (3 * HEADS * DIM) + head * DIM + features
-    tl.store(sums + HEADS * DIM, grad_padded_k, features < DIM)
-    tl.store(sums + 2 * HEADS * DIM, grad_padded_v, features < DIM)
+    if QUERIES & PARTS:
+        store_matrix(grad_biases + tl.program_id(0) * (P * Q * P * Q), grad_bias, P * Q, TOKENS)
+    if KEYS & PARTS:
+        tl.store(sums + HEADS * DIM, grad_padded_k, features < DIM)
+    if VALUES & PARTS:
+        tl.store(sums + 2 * HEADS * DIM, grad_padded_v, features < DIM)
 
 
 def settings(qkv: Tensor, heads: int, p: int, q: int) -> dict[str, Any]:
     dim = qkv.shape[3] // (3 * heads)
     sizes = {"HEADS": heads, "DIM": dim, "P": p, "Q": q, "TOKENS": tile_size(p * q), "FEATURES": tile_size(dim)}
-    return {"height": qkv.shape[1], "width": qkv.shape[2], **sizes, "num_warps": 4, "num_stages": 1}
+    warps = 8 if qkv.dtype == torch.float32 else 4
+    return {"height": qkv.shape[1], "width": qkv.shape[2], **sizes, "num_warps": warps, "num_stages": 1}
 
 
 def _windows(qkv: Tensor, p: int, q: int) -> int:
@@ -141,7 +148,8 @@ def backward(grad: Tensor, qkv: Tensor, qkv_bias: Tensor, bias: Tensor, p: int, 
     shares = min(windows, triton.cdiv(_BACKWARD_PROGRAMS, heads))
     grad_qkv = torch.empty_like(qkv)
     sums = [tensor.new_zeros(shares, *tensor.shape, dtype=torch.float32) for tensor in (qkv_bias, bias)]
-    backward_kernel[(shares * heads,)](
-        grad, qkv, qkv_bias, bias, grad_qkv, *sums, windows, **settings(qkv, heads, p, q)
-    )
+    inputs = grad, qkv, qkv_bias, bias, grad_qkv, *sums, windows
+    # A float32 operand takes four times the registers of a 16-bit one, so each gradient then gets its own launch.
+    for parts in (QUERIES, KEYS, VALUES) if qkv.dtype == torch.float32 else (QUERIES | KEYS | VALUES,):
+        backward_kernel[(shares * heads,)](*inputs, **settings(qkv, heads, p, q), PARTS=parts.value)
     return [grad_qkv, sums[0].sum(0).to(qkv_bias.dtype), sums[1].sum(0).to(bias.dtype)]

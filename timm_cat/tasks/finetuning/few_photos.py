@@ -1,19 +1,27 @@
-"""With few photos, the head is fitted directly and only the last layers train."""
+"""With few photos, the recipe's few updates would not even fit a new head. So that is fitted first, directly."""
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.models import group_parameters
 
 from ..embed import pooled_features
 
-_L2 = 1.0  # On the summed loss, as in scikit-learn's logistic regression.
-_TRAINED_SHARE = 0.25
+LIMIT = 1000  # Training photos.
+# Smoothing would pull the fitted head away from its best.
+_SETTINGS = {"lr": 5e-5, "batch_size": 16, "scale": [0.5, 1.0], "smoothing": 0.0}
+_L2 = 100.0  # On the summed loss. So strong a penalty leaves the other layers something to learn.
+_CPU_PIXELS = 5 * 112 * 112  # For each photo, over all epochs: 200 photos then take minutes on two cores.
+
+
+def adapted(settings: dict[str, Any], input_size: tuple[int, ...], device: torch.device) -> dict[str, Any]:
+    affordable = max(_CPU_PIXELS // math.prod(input_size[1:]), 1) if device.type == "cpu" else math.inf
+    return settings | _SETTINGS | {"epochs": min(settings["epochs"], affordable)}
 
 
 def fit_head(model: Any, samples: list[tuple[str, int]]) -> None:
-    """Logistic regression on the frozen features. Every class weighs as it does in training."""
+    """Logistic regression on the frozen features."""
     paths, labels = [path for path, _ in samples], torch.tensor([label for _, label in samples])
     features = torch.cat([rows for _, rows in pooled_features(model, paths)])
     centre, head = features.mean(0), model.get_classifier()
@@ -31,12 +39,3 @@ def fit_head(model: Any, samples: list[tuple[str, int]]) -> None:
     with torch.no_grad():
         head.weight.copy_(weight)
         head.bias.copy_(bias - weight @ centre)
-
-
-def freeze_early_layers(model: Any) -> None:
-    """Leaves CAT's last stage, or the last quarter of a ViT's blocks."""
-    stem, *groups = group_parameters(model, model.group_matcher(coarse=True), return_values=True).values()
-    body = len(model.stages if hasattr(model, "stages") else model.blocks)
-    for group in (stem, *groups[: body - max(round(_TRAINED_SHARE * body), 1)]):
-        for parameter in group:
-            parameter.requires_grad_(False)

@@ -20,18 +20,19 @@ from . import few_photos
 from .data import Photos, find_photos, without_unreadable
 from .loop import Trainer
 from .progress import progress_in
-from .settings import FEW_PHOTO_EPOCHS, FEW_PHOTOS, recipe, sizing
+from .settings import recipe, sizing, suitable_size
 
 
-def _start(source: str, names: list[str], img_size: int | None, settings: dict[str, Any]) -> Any:
+def _start(source: str, classes: Classes, img_size: int | None, settings: dict[str, Any]) -> Any:
     """The source's weights under a new head, reading photos as `predict` does by default."""
     options = {"drop_path_rate": settings["drop_path"], "crop_pct": settings["crop_pct"], "crop_mode": "center"}
     model = load_model(source, **options)
+    img_size = img_size or suitable_size(model, [path for paths in classes.values() for path in paths])
     if img_size and (img_size, img_size) != tuple(model.pretrained_cfg["input_size"][1:]):
         model.set_input_size(**sizing(model, img_size))
-    model.reset_classifier(len(names), model.global_pool or "avg")
+    model.reset_classifier(len(classes), model.global_pool or "avg")
     model.set_meaning(input_img_mode=None)
-    model.pretrained_cfg.update(label_names=names, num_classes=len(names))
+    model.pretrained_cfg.update(label_names=list(classes), num_classes=len(classes))
     with torch.no_grad():
         for parameter in model.get_classifier().parameters():
             parameter.mul_(settings["head_init_scale"])
@@ -69,8 +70,8 @@ def finetune(
         data: A folder for each class, or `train` and perhaps `validation` folders that hold them.
         out: The Hub folder to write.
         model: The start: anything that `load_model` takes. By default, the recipe's.
-        epochs: By default the recipe's, or with few photos a short run on the last layers.
-        img_size: The side to train at. By default, the model's own.
+        epochs: By default the recipe's, or fewer with few photos on a CPU.
+        img_size: The side to train at. By default the model's own, or for thumbnails half a CAT's.
         device: By default cuda where there is one, else cpu.
         seed: For the validation split, the order and the crops.
         force: Replace a model in `out`, or an unfinished run with other settings.
@@ -81,7 +82,7 @@ def finetune(
         integer(name, 1 if value is None else value, most=most)
     check_target(out, force)
     training, validation = find_photos(data)
-    net = _start(source, list(training), img_size, settings).to(device)
+    net = _start(source, training, img_size, settings).to(device)
     preprocess = Preprocessor(net)
     training = without_unreadable(training, preprocess)
     if validation:
@@ -92,14 +93,16 @@ def finetune(
         raise ValueError(f"Each class in {data} has a single photo, which leaves none to validate on")
 
     photos = Photos(training, preprocess)
-    is_few = len(photos) < FEW_PHOTOS
-    if is_few and epochs is None:
-        few_photos.freeze_early_layers(net)
-    settings["epochs"] = epochs or (FEW_PHOTO_EPOCHS if is_few else settings["epochs"])
-    job = {"model": source, "epochs": epochs, "img_size": img_size, "seed": seed}
+    is_few = len(photos) < few_photos.LIMIT
+    if is_few:
+        settings = few_photos.adapted(settings, preprocess.config["input_size"], device)
+    settings["epochs"] = epochs or settings["epochs"]
+    job = {"model": source, "epochs": settings["epochs"], "img_size": img_size, "seed": seed}
     with progress_in(out, job | {"photos": _fingerprint(data, training, validation)}) as progress:
         trainer = Trainer(net, photos, settings, device)
         done = progress.restore(trainer.parts, force)
+        size = "×".join(map(str, preprocess.config["input_size"][1:]))
+        print(f"Training on {len(photos):,} photos of {len(training):,} classes, at {size}.", file=sys.stderr)
         if done is not None:
             print(f"Resuming after {done:,} batches.", file=sys.stderr)
         elif is_few:

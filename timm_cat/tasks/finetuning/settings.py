@@ -1,22 +1,32 @@
 """The recipe that train.py reads too, and what depends on the photos."""
 
+import statistics
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
+from PIL import Image
 
 from ...layers.shapes import ceil_div
 from ...models import CAT
 
 _PACKAGE = Path(__file__).parents[2]
-# Below this many training photos, the recipe's few updates would not even fit a new head.
-FEW_PHOTOS = 1000
-FEW_PHOTO_EPOCHS = 2
+_SAMPLED_PHOTOS = 100
 
 
 def recipe() -> dict[str, Any]:
     folder = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"  # Or a clone's.
     return yaml.safe_load((folder / "finetune.yaml").read_text(encoding="utf-8"))
+
+
+def suitable_size(model: Any, photos: list[str]) -> int | None:
+    """Half a CAT's own size for thumbnails, whose features suffer when they are enlarged further."""
+    own, sides = min(model.pretrained_cfg["input_size"][1:]), []
+    for path in photos[:: ceil_div(len(photos), _SAMPLED_PHOTOS)]:
+        with suppress(Exception), Image.open(path) as image:  # Unreadable ones get named later.
+            sides.append(min(image.size))
+    return own // 2 if isinstance(model, CAT) and sides and 4 * statistics.median(sides) <= own else None
 
 
 def suitable_window(side: int, trained: int) -> int:
