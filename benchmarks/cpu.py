@@ -134,7 +134,19 @@ def vits(checkout: Path, seconds: float) -> Iterator[Result]:
             yield from _race_training(name, models, _images(8), seconds)
 
 
-SUITES = {suite.__name__: suite for suite in (eager, optimized, training, memory, vits)}
+def vits_int8(checkout: Path, seconds: float) -> Iterator[Result]:
+    for name in VITS:
+        peer, _, ours = peers.vit_peers(name)
+        int8 = optimize(ours, _images(1), "int8")
+        for images in (_images(1), _images(8)):
+            contenders = {
+                "vit-pytorch": Contender(inference(peer, images)),
+                "timm-cat int8": Contender(inference(int8, images), "int8"),
+            }
+            yield from race(_work("ViT", name, images), contenders, len(images), seconds)
+
+
+SUITES = {suite.__name__: suite for suite in (eager, optimized, training, memory, vits, vits_int8)}
 
 
 def main() -> None:

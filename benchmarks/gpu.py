@@ -74,7 +74,7 @@ def _contenders(models: dict[str, nn.Module], images: Tensor, training: bool, de
 
     contenders = {}
     for label, model in models.items():
-        if label in ("authors", "timm-cat with kernels", SWIN):
+        if label in ("authors", "timm-cat with kernels") or (label == SWIN and images.is_cuda):
             if time.monotonic() > deadline:
                 print(f"Out of time for compiling: '{label}, compiled' is left out of this row", file=sys.stderr)
             elif training or label != "timm-cat with kernels" or images.is_cpu:

@@ -107,6 +107,7 @@ def _autocast(images: Tensor, dtype: torch.dtype | None) -> torch.autocast:
 def kept_for_backward(model: nn.Module, images: Tensor, autocast: torch.dtype | None = None) -> float:
     """MiB per image that autograd saves, weights apart."""
     storages = {}
+    torch.manual_seed(0)  # Drop path decides which samples are kept.
 
     def note(tensor: Tensor) -> Tensor:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()

@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import peft
 import pytest
 import timm
@@ -107,6 +108,14 @@ def test_a_model_made_without_timm(make, tmp_path):
     loaded = load_model(saved(model.state_dict(), tmp_path))
     close(loaded(images), model(images), 0)
     assert data_config(loaded)["input_size"] == (3, 32, 32)
+
+
+def test_a_state_dict_is_made_whatever_the_model_was_given(tmp_path):
+    model = mini(features_only=False, out_indices=(0,), embed_dim=np.int64(8), dynamic_img_size=True)
+    model.pretrained_cfg.update(label_names=np.arange(10), mean=torch.ones(3))
+    assert class_names(load_model(saved(model.state_dict(), tmp_path)))[9] == "9"
+    model.head = None
+    assert load_model(saved(model.state_dict(), tmp_path)).num_classes == 0
 
 
 def test_a_layer_that_has_no_name_is_asked_for(tmp_path):
@@ -339,6 +348,8 @@ def test_an_overwritten_sincos_table_is_saved(tmp_path):
     fresh.load_state_dict(model.state_dict())
     for loaded in (fresh, load_model(saved(model.state_dict(), tmp_path)), load_model(as_folder(model, tmp_path))):
         close(loaded(images), model(images), 0)
+    fresh.load_state_dict(dict(model.named_parameters()))  # As once saved.
+    close(fresh(images), model(images), 0)
     fresh.load_state_dict(stock.state_dict())
     close(fresh(images), stock(images), 0)
 

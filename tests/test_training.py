@@ -18,8 +18,9 @@ from timm.optim import create_optimizer_v2
 from timm.scheduler import create_scheduler_v2
 from timm.utils import CheckpointSaver, ModelEmaV3
 
-from timm_cat import load_model, save_model
+from timm_cat import finetune, load_model, save_model
 from timm_cat.loading.labels import class_names
+from timm_cat.tasks.finetuning import few_photos
 from timm_cat.tasks.images import Preprocessor
 
 from .support import MINIS, ROOT, close, colour_folder, mini, python
@@ -110,6 +111,19 @@ def test_predict_agrees_with_the_runs_own_validation(flags, script, tmp_path, mo
     loss = torch.nn.functional.cross_entropy(model(torch.stack(list(map(Preprocessor(model), paths)))), labels)
     (row,) = csv.DictReader(Path("run/summary.csv").read_text().splitlines())
     assert loss.item() == pytest.approx(float(row["eval_loss"]), abs=1e-5)
+
+
+def test_finetune_trains_as_train_py_does(script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(few_photos, "LIMIT", 0)
+    colour_folder(tmp_path / "data", 44), save_model(mini(), "start")
+    flags = "--model local-dir:start --data-dir data --num-classes 3 --epochs 1 --device cpu -j 1"
+    flags += " --model-kwargs img_size=24 window_size=6,3 --output . --experiment run"
+    python(script("train.py"), "-c", ROOT / "recipes/finetune.yaml", *flags.split(), cwd=tmp_path)
+    finetune("data", "out", "start", epochs=1, img_size=24)
+    ours, timms = load_model("out"), load_model("run/last.pth.tar")
+    close(ours.state_dict(), timms.state_dict(), 1e-6)
+    assert ours.head.fc.weight.abs().max() > 1e-4
 
 
 @pytest.mark.parametrize("name", ["cat_tiny", "vit_sincos_tiny_patch4_32"])

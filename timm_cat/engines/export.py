@@ -80,11 +80,12 @@ def export_onnx(model: Any, path: str | os.PathLike[str], precision: str = "floa
         if hasattr(model, "num_classes"):
             metadata |= {"labels": class_names(model), "scores": score_function(model)}
 
+        example = _tracing_example(model, channels)
         if precision == "int8":
             quantize_(model, PORTABLE)
         graph = to_onnx(
             _Float32Ends(model, torch.float16 if precision == "float16" else torch.float32).eval(),
-            _tracing_example(model, channels),
+            example,
             dynamic_shapes=(dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),),
             output_names=_output_names(model, len(expected[0])),
         )

@@ -15,13 +15,12 @@ from timm.models.vision_transformer import init_weights_vit_timm
 
 from ..layers.options import pair
 from ..weights.checkpoint import Facts, blaming
-from ..weights.description import LABEL_KEYS, as_json
+from ..weights.description import FEATURE_ARGS, LABEL_KEYS, architectural, as_json
 from ..weights.fit import fit
 from .resolve import Resolved, resolve
 from .variants import ARCHITECTURES, CLASSES, is_folder, read_name
 
 _logger = logging.getLogger("timm_cat")
-_FEATURE_ARGS = ("features_only", "feature_cls", "out_indices", "feature_cfg")
 
 
 def announce(source: str, is_inherited: bool, description: str | None = None) -> None:
@@ -45,7 +44,7 @@ def _with_weights(weights: Resolved, args: dict[str, Any], keep_head: bool) -> t
 
 
 def split_feature_args(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    features = {key: value for key, value in kwargs.items() if key in _FEATURE_ARGS}
+    features = {key: value for key, value in kwargs.items() if key in FEATURE_ARGS}
     return {key: value for key, value in kwargs.items() if key not in features}, features
 
 
@@ -89,7 +88,7 @@ def create(
 ) -> Any:
     """What every entry point does. timm has already merged a folder's `pretrained_model_args` into `kwargs`."""
     kwargs, features = split_feature_args(kwargs)
-    overlay, folder_args = pretrained_cfg_overlay or {}, pretrained_model_args or {}
+    overlay, folder_args = pretrained_cfg_overlay or {}, architectural(pretrained_model_args or {})
     is_file = bool(overlay.get("file") or overlay.get("state_dict"))
     if pretrained and is_file and not pretrained_cfg:
         pretrained_cfg = read_name(variant, for_file=True).cfg

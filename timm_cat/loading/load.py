@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..weights.checkpoint import Facts
+from ..weights.checkpoint import Checkpoint, Facts
 from ..weights.description import LABEL_KEYS
 from ..weights.preprocessing import PREPROCESSING_KEYS
 from ..weights.read import read_checkpoint
@@ -12,7 +12,7 @@ from ..weights.sources import WEIGHT_FILES, fetch, file_in_folder
 from .build import build_resolved, split_feature_args
 from .labels import Labels, read_labels
 from .resolve import resolve
-from .variants import ARCHITECTURES, is_name, read_name
+from .variants import ARCHITECTURES, CLASSES, is_name, read_name
 
 
 def _locate(source: str) -> str | Path:
@@ -28,6 +28,32 @@ def _locate(source: str) -> str | Path:
     raise FileNotFoundError(
         f"{source}: no such file or folder, nor one of timm-cat's models: {', '.join(ARCHITECTURES)}"
     )
+
+
+def _read(
+    path: str | os.PathLike[str], model: str | None = None, cache_dir: Any = None, **choices: Any
+) -> tuple[Checkpoint, Facts, bool]:
+    """The weights, what the caller's name for them says, and whether they are a lone file."""
+    source = _locate(os.fspath(path))
+    if isinstance(source, Path):
+        return (
+            read_checkpoint(source, **choices),
+            read_name(model, cache_dir, for_file=True) if model else Facts(),
+            True,
+        )
+    named = read_name(source, cache_dir)
+    if model and read_name(model, cache_dir).variant != named.variant:
+        raise ValueError(f"{path} is a {named.variant}, not a {model}")
+    return fetch(named.cfg, cache_dir, **choices), named, False
+
+
+def outline(path: str | os.PathLike[str]) -> Any:
+    """What `load_model` would return, on the meta device."""
+    checkpoint, named, is_file = _read(path)
+    weights = resolve(checkpoint, named, Facts(), is_file)
+    model = CLASSES[weights.variant](**weights.args, device="meta")
+    model.pretrained_cfg = weights.cfg
+    return model
 
 
 def load_model(
@@ -51,18 +77,9 @@ def load_model(
         cache_dir: Where downloads go.
         overrides: Model arguments, and `input_size`, `crop_pct`, `crop_mode`, `interpolation`, `mean` or `std`.
     """
-    source = _locate(os.fspath(path))
     overrides, features = split_feature_args({name: value for name, value in overrides.items() if value is not None})
     preprocessing = {name: overrides.pop(name) for name in PREPROCESSING_KEYS if name in overrides}
-    if isinstance(source, Path):
-        checkpoint = read_checkpoint(source, use_ema, key)
-        named = read_name(model, cache_dir, for_file=True) if model else Facts()
-    else:
-        named = read_name(source, cache_dir)
-        if model and read_name(model, cache_dir).variant != named.variant:
-            raise ValueError(f"{path} is a {named.variant}, not a {model}")
-        checkpoint = fetch(named.cfg, cache_dir, use_ema=use_ema, key=key)
-    is_file = isinstance(source, Path)
+    checkpoint, named, is_file = _read(path, model, cache_dir, use_ema=use_ema, key=key)
     weights = resolve(checkpoint, named, Facts(None, overrides, preprocessing), is_file, cache_dir)
     names = None
     if labels is not None:

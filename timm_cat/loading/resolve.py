@@ -69,7 +69,8 @@ def _architecture(
     tensors = format.convert(checkpoint, known)
 
     tells_size = bool(stated.variant) or not is_file
-    likely_sizes = [(args | named.args).get("img_size"), given.get("img_size")][:: 1 if tells_size else -1]
+    own_size, given_size = (args | named.args).get("img_size"), given.get("img_size")
+    likely_sizes = [own_size, given_size] if tells_size else [given_size, own_size]
     if variant is None:
         if format.read_args is None:
             raise ValueError(
@@ -92,8 +93,8 @@ def _file_cfg(variant: str, named: Facts, format: Format, stated: Facts, args: d
     """A tag lends a file its preprocessing, but not its licence or origin."""
     lent = named.cfg or read_name(variant, for_file=True).cfg
     # A ViT that nobody named gets timm's defaults, as vit-pytorch prescribes no preprocessing.
-    lends_preprocessing = named.variant or stated.variant or format.family == "cat"
-    cfg = {key: lent[key] for key in _STRUCTURE_KEYS + PREPROCESSING_KEYS * bool(lends_preprocessing) if key in lent}
+    is_named = named.variant or stated.variant or format.family == "cat"
+    cfg = {key: lent[key] for key in _STRUCTURE_KEYS + (PREPROCESSING_KEYS if is_named else ()) if key in lent}
     cfg |= {"input_size": pair("img_size", args["img_size"])} if "img_size" in args else {}
     return cfg | format.preprocessing | stated.cfg
 
@@ -132,12 +133,9 @@ def resolve(checkpoint: Checkpoint, named: Facts, given: Facts, is_file: bool, c
         if len(cfg.get("label_names") or ()) != trained["num_classes"]:
             cfg = {key: value for key, value in cfg.items() if key not in LABEL_KEYS}
 
-        restated = as_json(given.args.get("img_size")) == as_json(named.args.get("img_size"))
-        resized = (
-            {"input_size": pair("img_size", given.args["img_size"])}
-            if given.args.get("img_size") and not restated
-            else {}
-        )
+        resized = {}
+        if "img_size" in given.args and as_json(given.args["img_size"]) != as_json(named.args.get("img_size")):
+            resized["input_size"] = pair("img_size", given.args["img_size"])  # Not timm repeating a folder's own.
         channels = integer("in_chans", args["in_chans"], most=MAX_CHANNELS)
         if "in_chans" in changed and "input_img_mode" not in changed:
             args.pop("input_img_mode", None)

@@ -38,20 +38,17 @@ def start(args: dict[str, Any], cache_dir: Any) -> Facts:
     cfg = {key: named.cfg[key] for key in PREPROCESSING_KEYS + LABEL_KEYS if key in named.cfg}
     if size := (args["model_kwargs"] or {}).get("img_size"):
         cfg["input_size"] = pair("img_size", size)
-    return Facts(named.variant, architectural(named.args), cfg)
+    return Facts(named.variant, named.args, cfg)
 
 
 def settings(args: dict[str, Any], channels: int) -> Facts:
     """What a train.py run did, whatever the model that it began with said."""
-    mode = "RGB" if channels == 3 else "L"
+    reads_mode = not (args.get("dataset") or "").startswith("torch/")  # torchvision's datasets ignore the option.
     model_args = {
+        "input_img_mode": (reads_mode and args.get("input_img_mode")) or ("RGB" if channels == 3 else "L"),
         "scores": "sigmoid" if args.get("task") == "multilabel" else None,
-        # torchvision's datasets do not read the option.
-        "input_img_mode": mode
-        if (args.get("dataset") or "").startswith("torch/")
-        else args.get("input_img_mode") or mode,
     }
-    model_args |= {"global_pool": args["gp"]} if args.get("gp") is not None else {}
-    kwargs = architectural(args["model_kwargs"] or {})
-    # Its validation crops the centre.
-    return Facts(None, model_args | kwargs, {"crop_mode": "center"})
+    if args.get("gp") is not None:
+        model_args["global_pool"] = args["gp"]
+    model_args |= architectural(args["model_kwargs"] or {})
+    return Facts(None, model_args, {"crop_mode": "center"})  # Its validation knows no other crop.

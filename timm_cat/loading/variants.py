@@ -6,6 +6,7 @@ from timm.models import PretrainedCfg, get_pretrained_cfg, parse_model_name, spl
 
 from ..layers.options import check_choice, pair
 from ..weights.checkpoint import Facts, blaming
+from ..weights.description import architectural
 
 ARCHITECTURES: dict[str, dict[str, Any]] = {}
 CLASSES: dict[str, Any] = {}
@@ -44,7 +45,7 @@ def read_name(name: str, cache_dir: Any = None, for_file: bool = False) -> Facts
         with blaming(f"{location}/config.json"):
             facts = read_config(scheme, location, cache_dir)
             check_choice("architecture", facts.variant, list(ARCHITECTURES))
-            return Facts(facts.variant, facts.args, PretrainedCfg(**facts.cfg).to_dict())
+            return Facts(facts.variant, architectural(facts.args), PretrainedCfg(**facts.cfg).to_dict())
     variant, tag = split_model_name_tag(name)
     if for_file and not tag:
         name = f"{variant}.{_UNSTATED_TAGS.get(variant, 'untrained')}"

@@ -4,6 +4,7 @@ A loader that builds on the meta device may fill a buffer with garbage. It leave
 shows that the table is still to be made. It is saved only if someone has written other values into it.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ..layers.positions import sincos_table
 from ..weights.checkpoint import Tensors
+from ..weights.description import KEY
 
 
 def by_formula(shape: Any, like: Tensor) -> Tensor:
@@ -37,8 +39,15 @@ def current(model: Any, tokens: Tensor) -> Tensor:
     return table
 
 
+@lru_cache(maxsize=4)  # An EMA asks for the state dict at every step.
+def _stock_table(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return by_formula(shape, torch.empty(0, dtype=dtype, device=device))
+
+
 def _is_overwritten(table: Tensor) -> bool:
-    return type(table) is Tensor and not table.is_meta and not torch.equal(table, by_formula(table.shape, table))
+    if type(table) is not Tensor or table.is_meta:
+        return False
+    return not torch.equal(table, _stock_table(table.shape, table.dtype, table.device))
 
 
 def save(model: Any, state: Tensors, prefix: str, local_metadata: Any) -> None:
@@ -46,14 +55,14 @@ def save(model: Any, state: Tensors, prefix: str, local_metadata: Any) -> None:
         state[prefix + "pos_embed"] = model.pos_embed.detach()
 
 
-def load(model: Any, state: Tensors, prefix: str, *rest: Any) -> None:
+def load(model: Any, state: Tensors, prefix: str, local_metadata: Any, *rest: Any) -> None:
     table, weight = model.pos_embed, model.patch_embed.proj.weight
     stem = state.get(prefix + "patch_embed.proj.weight")
     saved = state.get(prefix + "pos_embed")
     if isinstance(table, torch.nn.Parameter) or stem is None:
         return
     like = stem if weight.is_meta else weight
-    if saved is None:
-        model.pos_embed = by_formula(table.shape, like)
+    if saved is None:  # Only a state dict that describes itself would have held an overwritten table.
+        model.pos_embed = by_formula(table.shape, like) if KEY in local_metadata else placed(table, like)
     elif saved.shape == table.shape:  # Any other is reported as an unexpected key.
         model.pos_embed = state.pop(prefix + "pos_embed").detach().to(like, copy=True)

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +35,7 @@ def images_in(folder: str | os.PathLike[str], above: tuple[str, ...] = ()) -> It
         yield os.fspath(folder)
         return
     for name in names:
-        path = os.path.join(folder, name)
+        path = str(Path(folder, name))
         if os.path.isdir(path):
             yield from images_in(path, (*above, real))
         elif name.lower().endswith(SUFFIXES):

@@ -24,7 +24,7 @@ def _fitted(text: str, width: int) -> str:
 
 
 def _name(result: Evaluation, index: int) -> str:
-    return f"{index} {result.names[index]}"  # The number serves where the font lacks a script.
+    return f"#{index} {result.names[index]}"  # The number serves where the font lacks a script.
 
 
 def _shown_classes(result: Evaluation) -> tuple[list[int], int]:

@@ -13,13 +13,14 @@ from .preprocessing import PREPROCESSING_KEYS
 KEY = "timm_cat"
 UNNAMED = "<a callable with no name in timm>"
 LABEL_KEYS = ("label_names", "label_descriptions")
+FEATURE_ARGS = ("features_only", "feature_cls", "out_indices", "feature_cfg")
 _LAYER_GETTERS = {"act_layer": get_act_layer, "norm_layer": get_norm_layer}
 _DEFAULT_LAYERS = {"act_layer": nn.GELU, "norm_layer": nn.LayerNorm}
 
 
 def architectural(args: dict[str, Any]) -> dict[str, Any]:
     """Without the arguments that belong to one run or one machine."""
-    left_out = ("use_kernels", "device", "dtype")
+    left_out = ("use_kernels", "device", "dtype", *FEATURE_ARGS)
     return {key: args[key] for key in sorted(args) if key not in left_out and not key.endswith("_rate")}
 
 
@@ -33,7 +34,10 @@ def _timms_name(key: str, layer: Any) -> str:
 
 def classifier_width(model: Any) -> int:
     """Read from the head itself, which may have been replaced by hand."""
-    layers = [module for module in model.head.modules() if isinstance(module, nn.Linear)]
+    head = getattr(model, "head", None)
+    layers = (
+        [module for module in head.modules() if isinstance(module, nn.Linear)] if isinstance(head, nn.Module) else []
+    )
     return layers[-1].out_features if layers else 0
 
 
@@ -49,7 +53,8 @@ def describe(model: Any) -> Facts:
     for key in args.keys() & _LAYER_GETTERS.keys():
         if not isinstance(args[key], str):
             args[key] = None if args[key] is _DEFAULT_LAYERS[key] else _timms_name(key, args[key])
-    keys = PREPROCESSING_KEYS + LABEL_KEYS * (len(cfg.get("label_names") or ()) == args["num_classes"])
+    names = cfg.get("label_names")
+    keys = PREPROCESSING_KEYS + (LABEL_KEYS if names is not None and len(names) == args["num_classes"] else ())
     return Facts(
         cfg.get("architecture", model.default_variant),
         {key: value for key, value in args.items() if value is not None},

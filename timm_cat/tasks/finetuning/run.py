@@ -11,7 +11,7 @@ from timm.utils import random_seed
 
 from ...hub.folder import check_target, save_model
 from ...layers.options import MAX_IMG_SIZE, integer
-from ...loading.load import load_model
+from ...loading.load import load_model, outline
 from ..class_folders import Classes, hold_out
 from ..devices import choose_device
 from ..evaluate import Evaluation, evaluate_classes
@@ -25,12 +25,13 @@ from .settings import recipe, sizing, suitable_size
 
 def _start(source: str, classes: Classes, img_size: int | None, settings: dict[str, Any]) -> Any:
     """The source's weights under a new head, reading photos as `predict` does by default."""
+    shape = outline(source)
     options = {"drop_path_rate": settings["drop_path"], "crop_pct": settings["crop_pct"], "crop_mode": "center"}
-    model = load_model(source, **options)
-    img_size = img_size or suitable_size(model, [path for paths in classes.values() for path in paths])
-    if img_size and (img_size, img_size) != tuple(model.pretrained_cfg["input_size"][1:]):
-        model.set_input_size(**sizing(model, img_size))
-    model.reset_classifier(len(classes), model.global_pool or "avg")
+    img_size = img_size or suitable_size(shape, [path for paths in classes.values() for path in paths])
+    if img_size and (img_size, img_size) != tuple(shape.pretrained_cfg["input_size"][1:]):
+        options |= sizing(shape, img_size)
+    model = load_model(source, num_classes=len(classes), global_pool=shape.global_pool or "avg", **options)
+    model.forget_classes()
     model.set_meaning(input_img_mode=None)
     model.pretrained_cfg.update(label_names=list(classes), num_classes=len(classes))
     with torch.no_grad():
@@ -82,6 +83,7 @@ def finetune(
         integer(name, 1 if value is None else value, most=most)
     check_target(out, force)
     training, validation = find_photos(data)
+    random_seed(seed)  # Where train.py does, so that the two begin with the same batches.
     net = _start(source, training, img_size, settings).to(device)
     preprocess = Preprocessor(net)
     training = without_unreadable(training, preprocess)
@@ -105,10 +107,10 @@ def finetune(
         print(f"Training on {len(photos):,} photos of {len(training):,} classes, at {size}.", file=sys.stderr)
         if done is not None:
             print(f"Resuming after {done:,} batches.", file=sys.stderr)
+            random_seed(seed + done)
         elif is_few:
             few_photos.fit_head(net, photos.samples)
             progress.save(0, trainer.parts)
-        random_seed(seed + (done or 0))
         result = trainer.run(done or 0, progress, lambda: evaluate_classes(net, validation, settings["batch_size"]))
         del trainer  # Its workers and the optimizer's memory.
         net.pretrained_cfg["description"] = _describe(net.pretrained_cfg, len(photos), settings["epochs"], result)
