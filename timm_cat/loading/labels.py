@@ -53,7 +53,10 @@ def _names_in_file(path: Path) -> list[str]:
     if path.suffix.lower() == ".pkl":
         return _in_order(load_class_map(str(path)))  # timm's reader refuses a pickle that names any code.
     if path.suffix.lower() == ".json":
-        names = json.loads(path.read_bytes())
+        try:
+            names = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"it is not valid JSON ({error})") from None
         return _in_order(names.get("id2label", names) if isinstance(names, dict) else names)
     text = path.read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text or "\ufffd" in text:

@@ -23,7 +23,7 @@ def know_vit_block(cls: Any) -> Any:
 
 def _reads_only_class_token(vit: Any) -> bool:
     for name, method in _METHODS.items():
-        if getattr(type(vit), name) is not method or name in vars(vit):
+        if getattr(type(vit), name) is not method or name in vit.__dict__:
             return False
     blocks = vit.blocks
     last: Any = blocks[-1] if type(blocks) is nn.Sequential and len(blocks) else None
@@ -32,7 +32,7 @@ def _reads_only_class_token(vit: Any) -> bool:
         and not vit.grad_checkpointing
         and list(private.children(vit)) == _CHILDREN
         and private.is_untouched(blocks)
-        and "forward" not in vars(blocks)
+        and "forward" not in blocks.__dict__
         and guard.is_known(last, tuple(_BLOCKS), blocks)
         and guard.is_known(vit.norm, guard.NORM, vit)
         and last.attn.qkv.bias is None

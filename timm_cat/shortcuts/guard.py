@@ -20,6 +20,7 @@ class _Known(NamedTuple):
     children: dict[str, tuple[type, ...]]
 
 
+_CAN_LIST_WHILE_COMPILING = torch.__version__ >= "2.14"  # A module's attributes. In 2.11 that breaks the graph.
 _KNOWN: dict[type, _Known] = {}
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Identity()))
 
@@ -110,11 +111,12 @@ def is_known(module: Any, kinds: tuple[type, ...], parent: nn.Module) -> bool:
         return False
     methods, attributes, children = _KNOWN[kind]
     for name, method in methods.items():
-        if getattr(kind, name) is not method:
+        if getattr(kind, name) is not method or name in module.__dict__:
             return False
-    for name in vars(module).keys() - attributes:
-        if not name.startswith("_"):  # Libraries leave notes, such as transformers' `_is_hf_initialized`.
-            return False
+    if _CAN_LIST_WHILE_COMPILING or not torch.compiler.is_compiling():
+        for name in vars(module).keys() - attributes:
+            if not name.startswith("_"):  # Libraries leave notes, such as transformers' `_is_hf_initialized`.
+                return False
     return has_known_children(module, children) and _has_known_settings(module, parent)
 
 

@@ -24,12 +24,12 @@ def _shares_of_logit(model: Any, images: Tensor, index: int) -> Tensor:
 
 @torch.enable_grad()
 def _useful_attention(model: Any, images: Tensor, index: int) -> Tensor:
-    """The positive part of attention times its gradient (Chefer et al. 2021), summed over layers and queries."""
+    """The class token's attention times its gradient, summed over layers and heads."""
     with recording(model) as recordings:
         logit = model(images.clone().requires_grad_())[0, index]
     weights = [record.weights for record in recordings.values()]
-    products = (slope * each.detach() for slope, each in zip(torch.autograd.grad(logit, weights), weights, strict=True))
-    return torch.stack([product[0].clamp(min=0).sum(dim=(0, 1)) for product in products]).sum(0)
+    pairs = zip(torch.autograd.grad(logit, weights), weights, strict=True)
+    return torch.stack([(slope * each.detach())[0, :, 0] for slope, each in pairs]).sum(dim=(0, 1))
 
 
 def class_evidence(model: Any, pixels: Tensor, index: int) -> Tensor:
