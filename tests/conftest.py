@@ -1,5 +1,7 @@
 import os
+import shutil
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,3 +62,11 @@ def route(request, monkeypatch):
 def hub(tmp_path):
     with LoopbackHub(tmp_path / "hf-home") as server:
         yield server
+
+
+@pytest.fixture
+def script(tmp_path):
+    if not os.environ.get("TIMM_REPO"):
+        pytest.skip("TIMM_REPO does not name a checkout of timm, and its scripts are not on PyPI")
+    # In their checkout they would import its timm, not the installed one.
+    return lambda name: shutil.copy(Path(os.environ["TIMM_REPO"], name), tmp_path)

@@ -315,6 +315,17 @@ def test_scores_follow_the_head(classes, run, flags, function, cli, tmp_path):
         assert best["label"] in "abc" if "target_key" in run else best["label"].startswith("class")
 
 
+def test_pretrained_path_by_the_newer_scripts_route(tmp_path):
+    """They merge the overlay into the cfg before they call `create_model`."""
+    start = mini(global_pool="max")
+    start.pretrained_cfg["mean"] = (0.1, 0.2, 0.3)
+    overlay = {"file": str(saved(start.state_dict(), tmp_path)), "num_classes": -1}
+    args = timm.models.resolve_model_input_args("cat_tiny", {}, pretrained_cfg_overlay=overlay, num_classes=10)
+    model = timm.create_model(pretrained=True, **args)
+    assert (model.global_pool, model.pretrained_cfg["mean"]) == ("max", (0.1, 0.2, 0.3))
+    assert torch.equal(model.norm.bias, start.norm.bias) and not model.head.fc.bias.any()
+
+
 def test_a_new_head_forgets_the_old_task(tmp_path):
     save_model(mini(scores="sigmoid"), tmp_path / "m", labels=list("abcdefghij"))
     name = f"local-dir:{tmp_path / 'm'}"

@@ -1,5 +1,6 @@
 """Runs the examples of the README and of docs/recipes.md, with a small model in place of each name."""
 
+import json
 import re
 import shlex
 import sys
@@ -11,7 +12,7 @@ import timm
 import timm_cat
 from timm_cat.loading import load
 
-from .support import ROOT, colour_folder, mini, photo
+from .support import ROOT, colour_folder, mini, photo, python
 
 
 def blocks(page, language):
@@ -50,6 +51,16 @@ def test_the_examples_run_in_order(workplace, cli):
     assert len(examples) >= 5
     for example in examples:
         exec(example, {})
+
+
+def test_validate_py_agrees_with_evaluate(workplace, script, tmp_path):
+    script("validate.py")
+    timm_cat.finetune("photos", "my-model", epochs=1, img_size=8)
+    (tmp_path / "more-photos/blue/validation-blue-0.png").rename("more-photos/2-red/misfiled.png")
+    (example,) = blocks("docs/recipes.md", "sh")
+    result = json.loads(python(*shlex.split(example)[1:], cwd=tmp_path).stdout.partition("--result")[2])
+    top1 = timm_cat.evaluate(timm_cat.load_model("my-model"), "more-photos").top1
+    assert result["top1"] == pytest.approx(100 * top1, abs=0.01) and 0.5 < top1 < 1
 
 
 def test_every_import_is_declared_with_a_floor():

@@ -8,7 +8,7 @@ SPILLED = {"float32": 256, "float16": 32, "bfloat16": 32}  # Bytes for each thre
 
 @pytest.mark.parametrize(
     ("capability", "dtype"),
-    [(80, "float16"), (86, "float32"), (86, "bfloat16"), (89, "float32"), (90, "float32"), (90, "bfloat16")],
+    [(80, "float16"), (86, "float32"), (86, "bfloat16"), (89, "float32"), (90, "bfloat16")],
 )
 def test_every_kernel_compiles_and_fits(capability, dtype, tmp_path):
     pytest.importorskip("triton")

@@ -17,6 +17,13 @@ from .support import ROOT, python
 DOWNLOADING_TESTS = ("test_model_load_pretrained", "test_model_features_pretrained")
 # These addresses are unverified. test_pretrained.py covers the route, with a loopback server.
 DESELECTED = {(test, f"cat_{size}.official_in1k") for test in DOWNLOADING_TESTS for size in ("tiny", "small", "base")}
+# The larger sizes run the same code, and would take a third of CI's time. They get these tests, or with ALL_SIZES=1 all.
+AT_EVERY_SIZE = ("forward", "forward_intermediates", "load_pretrained", "features_pretrained")
+
+
+def _is_wanted(test, model):
+    is_light = "tiny" in model or test.removeprefix("test_model_") in AT_EVERY_SIZE
+    return (test, model) not in DESELECTED and (is_light or os.environ.get("ALL_SIZES") == "1")
 
 
 def _timm_test_file():
@@ -70,12 +77,13 @@ def _never_skipped(test):
 suite = _load_suite()
 cfg_device = getattr(suite, "cfg_device", None)
 adopted = {name: test for name, test in vars(suite).items() if any(map(_is_ours, _models_of(test)))}
+offered = {name: set(_models_of(test)) for name, test in adopted.items()}
 for name, test in adopted.items():
-    _models_of(test)[:] = [model for model in _models_of(test) if (name, model) not in DESELECTED]
+    _models_of(test)[:] = [model for model in _models_of(test) if _is_wanted(name, model)]
     globals()[name] = pytest.mark.downloads(_never_skipped(test)) if name in DOWNLOADING_TESTS else _never_skipped(test)
 del test
 
 
 @pytest.mark.parametrize("what", ["forward", "backward", "forward_torchscript", "forward_intermediates", "forward_fx"])
 def test_the_suite_takes_every_model(what):
-    assert set(_models_of(adopted[f"test_model_{what}"])) == set(ARCHITECTURES)
+    assert offered[f"test_model_{what}"] == set(ARCHITECTURES)

@@ -3,7 +3,6 @@
 import argparse
 import csv
 import json
-import os
 import runpy
 import shutil
 from pathlib import Path
@@ -27,14 +26,6 @@ from .support import MINIS, ROOT, close, colour_folder, mini, python
 
 SMALL = ["--model-kwargs", "embed_dim=8", "depths=(1,1)", "num_heads=(1,2)"]
 RECIPES = sorted((ROOT / "recipes").glob("*.yaml"))
-
-
-@pytest.fixture
-def script(tmp_path):
-    if not os.environ.get("TIMM_REPO"):
-        pytest.skip("TIMM_REPO does not name a checkout of timm, and its scripts are not on PyPI")
-    # In their checkout they would import its timm, not the installed one.
-    return lambda name: shutil.copy(Path(os.environ["TIMM_REPO"], name), tmp_path)
 
 
 def test_train_resume_validate_convert_predict(script, cli, tmp_path):

@@ -58,7 +58,6 @@ def _build(variant: str, args: dict[str, Any], cfg: dict[str, Any], features: di
 
 
 def build_resolved(weights: Resolved, features: dict[str, Any], is_file: bool) -> Any:
-    # -1 is how train.py's --pretrained-path asks for a new head.
     keep_head = not features.get("features_only") and weights.cfg["num_classes"] >= 0
     has_old_head = False
 
@@ -102,8 +101,8 @@ def create(
         is_file = not is_folder(cfg) and bool(resolved.file or resolved.state_dict)
         given = Facts(None, kwargs, {key: overlay[key] for key in overlay.keys() - {"state_dict"}})
         weights = resolve(checkpoint, Facts(variant, folder_args, cfg), given, is_file, cache_dir)
-        if cfg["num_classes"] < 0 and "num_classes" not in kwargs:
-            del weights.args["num_classes"]
+        if cfg["num_classes"] < 0:  # How train.py's --pretrained-path asks for a new head.
+            weights.cfg["num_classes"], weights.args["num_classes"] = -1, kwargs.get("num_classes", 1000)
         return build_resolved(weights, features, is_file)
 
     if as_json(kwargs.get("img_size")) != as_json(folder_args.get("img_size")) and "input_size" not in overlay:
