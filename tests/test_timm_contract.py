@@ -17,7 +17,7 @@ from .support import ROOT, python
 DOWNLOADING_TESTS = ("test_model_load_pretrained", "test_model_features_pretrained")
 # These addresses are unverified. test_pretrained.py covers the route, with a loopback server.
 DESELECTED = {(test, f"cat_{size}.official_in1k") for test in DOWNLOADING_TESTS for size in ("tiny", "small", "base")}
-# The larger sizes run the same code, and would take a third of CI's time. They get these tests, or with ALL_SIZES=1 all.
+# The larger sizes run the same code, for minutes. They get these tests, or with ALL_SIZES=1 all of them.
 AT_EVERY_SIZE = ("forward", "forward_intermediates", "load_pretrained", "features_pretrained")
 
 
