@@ -57,7 +57,7 @@ def _build(variant: str, args: dict[str, Any], cfg: dict[str, Any], features: di
     return build_model_with_cfg(make, variant, False, pretrained_cfg=cfg, **options, **args)
 
 
-def build_resolved(weights: Resolved, features: dict[str, Any], is_file: bool) -> Any:
+def build_resolved(weights: Resolved, features: dict[str, Any]) -> Any:
     keep_head = not features.get("features_only") and weights.cfg["num_classes"] >= 0
     has_old_head = False
 
@@ -70,7 +70,8 @@ def build_resolved(weights: Resolved, features: dict[str, Any], is_file: bool) -
     if not has_old_head and hasattr(model, "forget_classes"):
         model.forget_classes()
         model.set_meaning(scores=weights.args["scores"] if "scores" in weights.changed else None)
-    announce(weights.source, weights.format.complete is not None, None if is_file else weights.cfg.get("description"))
+    description = None if weights.is_file else weights.cfg.get("description")
+    announce(weights.source, weights.format.complete is not None, description)
     for note in weights.notes:
         _logger.warning("%s: %s", weights.source, note)
     return model
@@ -88,8 +89,7 @@ def create(
     """What every entry point does. timm has already merged a folder's `pretrained_model_args` into `kwargs`."""
     kwargs, features = split_feature_args(kwargs)
     overlay, folder_args = pretrained_cfg_overlay or {}, architectural(pretrained_model_args or {})
-    is_file = bool(overlay.get("file") or overlay.get("state_dict"))
-    if pretrained and is_file and not pretrained_cfg:
+    if pretrained and not pretrained_cfg and (overlay.get("file") or overlay.get("state_dict")):
         pretrained_cfg = read_name(variant, for_file=True).cfg
     resolved = resolve_pretrained_cfg(variant, pretrained_cfg, overlay)
     cfg = dataclasses.replace(resolved, state_dict=None).to_dict()
@@ -103,7 +103,7 @@ def create(
         weights = resolve(checkpoint, Facts(variant, folder_args, cfg), given, is_file, cache_dir)
         if cfg["num_classes"] < 0:  # How train.py's --pretrained-path asks for a new head.
             weights.cfg["num_classes"], weights.args["num_classes"] = -1, kwargs.get("num_classes", 1000)
-        return build_resolved(weights, features, is_file)
+        return build_resolved(weights, features)
 
     if as_json(kwargs.get("img_size")) != as_json(folder_args.get("img_size")) and "input_size" not in overlay:
         cfg["input_size"] = (cfg["input_size"][0], *pair("img_size", kwargs["img_size"]))

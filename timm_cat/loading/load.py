@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ..weights.checkpoint import Checkpoint, Facts
-from ..weights.description import LABEL_KEYS
 from ..weights.preprocessing import PREPROCESSING_KEYS
 from ..weights.read import read_checkpoint
 from ..weights.sources import WEIGHT_FILES, fetch, file_in_folder
@@ -36,11 +35,8 @@ def _read(
     """The weights, what the caller's name for them says, and whether they are a lone file."""
     source = _locate(os.fspath(path))
     if isinstance(source, Path):
-        return (
-            read_checkpoint(source, **choices),
-            read_name(model, cache_dir, for_file=True) if model else Facts(),
-            True,
-        )
+        checkpoint = read_checkpoint(source, **choices)
+        return checkpoint, read_name(model, cache_dir, for_file=True) if model else Facts(), True
     named = read_name(source, cache_dir)
     if model and read_name(model, cache_dir).variant != named.variant:
         raise ValueError(f"{path} is a {named.variant}, not a {model}")
@@ -85,7 +81,7 @@ def load_model(
     if labels is not None:
         known = weights.cfg.get("label_names")
         names = read_labels(labels, weights.args["num_classes"], checkpoint.trainer_args, known)
-    loaded = build_resolved(weights, features, is_file)
+    loaded = build_resolved(weights, features)
     if names is not None:
-        loaded.pretrained_cfg.update(dict(zip(LABEL_KEYS, (names, None), strict=True)))
+        loaded.pretrained_cfg.update(label_names=names, label_descriptions=None)
     return loaded.eval()

@@ -35,6 +35,7 @@ class Resolved:
     tensors: Tensors  # Under our names.
     format: Format
     source: str
+    is_file: bool
     changed: set[str]  # The arguments in which the caller departs from the file.
     trained_size: Any
     notes: list[str]
@@ -147,4 +148,5 @@ def resolve(checkpoint: Checkpoint, named: Facts, given: Facts, is_file: bool, c
             witnesses = stated | Facts(None, given.args, resized | given.cfg)
             has_table = "pos_embed.table" in tensors or "pos_embed" in tensors
             notes = notes + _assumed(format, witnesses, args, cfg, has_table)
-    return Resolved(variant, args, cfg, tensors, format, checkpoint.source, changed, trained.get("img_size"), notes)
+    trained_size = trained.get("img_size")
+    return Resolved(variant, args, cfg, tensors, format, checkpoint.source, is_file, changed, trained_size, notes)
