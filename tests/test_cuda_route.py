@@ -93,7 +93,7 @@ def test_the_route_moves_fewer_bytes_than_the_plain_modules():
 def test_optimize_checks_rightly_under_tf32(fault, passes, monkeypatch):
     model, images = mini(), torch.randn(2, 3, 40, 40)
     exact = model(images).detach()
-    monkeypatch.setattr(optimize_module, "_openvino_engine", lambda *args: lambda x: fault * exact)
+    monkeypatch.setattr(optimize_module, "engine_at_size", lambda *args: lambda x: fault * exact)
     with tf32():
         assert largest_error(model(images), exact, "float32") > 1e-4
         if passes:

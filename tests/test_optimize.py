@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from timm_cat import load_model, optimize
+from timm_cat.engines import cpu_engines
 from timm_cat.engines import optimize as optimize_module
 from timm_cat.engines.cache import cache_folder
 from timm_cat.engines.int8 import Int8Linear, PolynomialGELU, Scheme, openvino_scheme
@@ -20,18 +21,21 @@ from timm_cat.tasks import predict as predict_module
 from .support import GOLDEN, agree, close, golden, mini, photo, photo_batch, python
 
 
-def test_golden_logits_at_any_batch_and_size_from_several_threads():
+def test_golden_logits_at_any_batch_and_size_from_several_threads(caplog):
     model, images = load_model(GOLDEN).train(), golden()["classify/input"]
     before = copy.deepcopy(model.state_dict())
     fast = optimize(model, images)
     assert list(fast.engines) == [(3, 224, 224)] and model.training
     close(model.state_dict(), before, 0)
     close(fast(images), golden()["classify/logits"])
-    batches = [
-        torch.randn(shape) for shape in 2 * [(1, 3, 224, 224), (5, 3, 224, 224), (2, 3, 50, 70), (0, 3, 224, 224)]
-    ]
+    shapes = [(1, 224, 224), (5, 224, 224), (0, 224, 224), (2, 50, 70), (1, 1, 1), (1, 448, 224), (3, 229, 31)]
+    batches = [torch.randn(batch, 3, height, width) for batch, height, width in 2 * shapes]
+    expected = [model.eval()(batch) for batch in batches]
     with ThreadPoolExecutor(4) as pool:
-        close(list(pool.map(fast, batches)), [model.eval()(batch) for batch in batches])
+        close(list(pool.map(fast, batches)), expected)
+    assert "eagerly" not in caplog.text
+    fast.model.head.fc.bias += 1  # Only a size that ran eagerly would show it.
+    close(fast(batches[3]), expected[3])
     with pytest.raises(ValueError, match="3 channels"):
         fast(torch.randn(1, 1, 224, 224))
 
@@ -51,9 +55,24 @@ def test_lower_precisions(kind):
     assert not torch.allclose(fast(images), model(images), atol=1e-4)
 
 
+def test_int8_serves_other_sizes_too(caplog):
+    model, images = mini("vit", depth=1), torch.randn(2, 3, 40, 23)
+    fast = optimize(model, torch.randn(1, 3, 16, 16), "int8")
+    with torch.inference_mode():
+        outputs = fast(images)
+    assert 1e-4 < (outputs - model(images)).norm() / model(images).norm() < 0.05 and "eagerly" not in caplog.text
+
+
+def test_other_sizes_run_eagerly_where_a_trace_could_miss_a_branch(caplog):
+    model, images = mini("vit", depth=1), torch.randn(1, 3, 8, 8)
+    model.register_forward_pre_hook(lambda _, inputs: -inputs[0] if inputs[0].shape[2] == 8 else inputs[0])
+    close(optimize(model, torch.randn(1, 3, 16, 16))(images), model(images))
+    assert "run eagerly" in caplog.text
+
+
 @pytest.mark.parametrize("scheme", [Scheme(True, True), Scheme(True, False)])
 def test_int8_as_convolutions_and_as_matrix_products(scheme, monkeypatch):
-    monkeypatch.setattr(optimize_module, "openvino_scheme", lambda: scheme)
+    monkeypatch.setattr(cpu_engines, "openvino_scheme", lambda: scheme)
     model, (example, images) = mini("vit", depth=1), torch.randn(2, 4, 3, 16, 24)
     error = (optimize(model, example, "int8")(images) - model(images)).norm() / model(images).norm()
     assert 1e-4 < error < 0.05
@@ -114,7 +133,7 @@ def test_a_pretrained_model_takes_a_blank_example(name, size):
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
 def test_a_wrong_engine_raises(precision, monkeypatch):
-    monkeypatch.setattr(optimize_module, "_openvino_engine", lambda *args: lambda x: torch.zeros(len(x), 10))
+    monkeypatch.setattr(optimize_module, "engine_at_size", lambda *args: lambda x: torch.zeros(len(x), 10))
     with pytest.raises(RuntimeError, match="disagrees with the original"):
         optimize(mini(), torch.randn(1, 3, 20, 20), precision)
 
@@ -132,14 +151,12 @@ def test_bad_arguments(args, message):
         optimize(mini(), **{"example": torch.randn(1, 3, 8, 8), "precision": "int8"} | args)
 
 
-def test_the_module_can_be_pickled_and_refuses_other_weights_and_forks(caplog):
+def test_the_module_can_be_pickled_and_refuses_other_weights_and_forks():
     model, images = mini("vit", depth=1), torch.randn(1, 3, 16, 16)
     fast = optimize(model, images)
     close(pickle.loads(pickle.dumps(fast))(images), fast(images), 0)
     with pytest.raises(RuntimeError, match="optimize that again"):
         torch.nn.Sequential(fast).load_state_dict(torch.nn.Sequential(fast).state_dict())
-    fast(torch.randn(1, 3, 8, 8))
-    assert "run eagerly" in caplog.text
 
     def in_the_child():
         with pytest.raises(RuntimeError, match="spawn"):

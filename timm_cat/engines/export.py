@@ -17,8 +17,9 @@ from ..weights.preprocessing import data_config, whole_model
 from .agreement import FLAT_OUTPUT_RMS, as_list, check_agreement
 from .extras import check_extra, require
 from .int8 import PORTABLE, quantize_
-from .onnx_graph import to_onnx
+from .onnx_graph import free_size_example, to_onnx
 from .optimize import inference_copy
+from .stand_ins import stand_ins
 
 PRECISIONS = ("float32", "float16", "int8")
 
@@ -31,15 +32,6 @@ class _Float32Ends(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         return [output.float() for output in as_list(self.model(images.to(self.dtype)))]
-
-
-def _tracing_example(model: Any, channels: int) -> Tensor:
-    """Tracing fixes any length that is 1, so every stage must see several windows each way."""
-    inner = whole_model(model)
-    reach = max(inner.patch_embed.patch_size)
-    for index, stage in enumerate(getattr(inner, "stages", ())):
-        reach = max(reach, inner.feature_info[index]["reduction"] * max(stage.blocks[0].cpsa.attn.window_size))
-    return torch.zeros(2, channels, 2 * reach + 3, 3 * reach + 5)
 
 
 def _output_names(model: Any, count: int) -> list[str]:
@@ -80,9 +72,9 @@ def export_onnx(model: Any, path: str | os.PathLike[str], precision: str = "floa
         if hasattr(model, "num_classes"):
             metadata |= {"labels": class_names(model), "scores": score_function(model)}
 
-        example = _tracing_example(model, channels)
+        example = free_size_example(model, batch=2)
         if precision == "int8":
-            quantize_(model, PORTABLE)
+            quantize_(model, PORTABLE, stand_ins(channels, *size))
         graph = to_onnx(
             _Float32Ends(model, torch.float16 if precision == "float16" else torch.float32).eval(),
             example,

@@ -142,16 +142,7 @@ def _observe(model: nn.Module, layers: dict[str, nn.Linear], batches: Iterable[A
     return ranges
 
 
-def _expected_range(model: nn.Module, name: str, layer: nn.Linear) -> Range:
-    """With no data, the gain and shift of the norm before a layer tell most of what there is to know."""
-    norm_name = name.replace("attn.qkv", "norm1").replace("mlp.fc1", "norm2").replace("reduction", "norm")
-    norm = dict(model.named_modules()).get(norm_name)
-    if type(norm) is nn.LayerNorm and norm.bias is not None:
-        return (norm.bias - norm.weight.abs()).detach(), (norm.bias + norm.weight.abs()).detach()
-    return -torch.ones(layer.in_features), torch.ones(layer.in_features)
-
-
-def quantize_(model: nn.Module, scheme: Scheme, calibration: Iterable[Tensor] | None = None) -> None:
+def quantize_(model: nn.Module, scheme: Scheme, calibration: Iterable[Tensor]) -> None:
     """Swaps the blocks' linear layers, but for CPSA's, which are too small to gain."""
     layers = {}
     for name, layer in model.named_modules():
@@ -159,14 +150,12 @@ def quantize_(model: nn.Module, scheme: Scheme, calibration: Iterable[Tensor] | 
         if role in ("qkv", "proj", "fc1", "fc2", "reduction") and type(layer) is nn.Linear:
             if not isinstance(model.get_submodule(parent), CPSA) and not name.endswith(_KEPT_EXACT):
                 layers[name] = layer
-    ranges = _observe(model, layers, calibration or ())
-    for name, layer in layers.items():
+    for name, seen in _observe(model, layers, calibration).items():
         activation = name.removesuffix("fc2") + "act"
         after_gelu = name.endswith("fc2") and type(model.get_submodule(activation)) is nn.GELU
         if after_gelu and not activation.endswith(_KEPT_EXACT):
             model.set_submodule(activation, PolynomialGELU())
-        seen = ranges.get(name) or _expected_range(model, name, layer)
-        model.set_submodule(name, Int8Linear(layer, seen, after_gelu, scheme))
+        model.set_submodule(name, Int8Linear(layers[name], seen, after_gelu, scheme))
     for name, layer in list(model.named_modules()):
         if private.AVAILABLE and guard.is_known(layer, (CPSA,), model):
             model.set_submodule(name, _FoldedCPSA(layer).eval())

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..weights.preprocessing import whole_model
 from .extras import require
 
 
@@ -57,6 +58,15 @@ def _slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: Any =
     pads = [as_vector(0)] * (2 * len(x.shape))
     pads[len(x.shape) + dim] = op.Sub(as_vector(end), op.Shape(x, start=dim, end=dim + 1))
     return op.Pad(x, op.Concat(*pads, axis=0))
+
+
+def free_size_example(model: Any, batch: int) -> Tensor:
+    """Tracing fixes any length that is 1, so every stage must see several windows each way."""
+    inner = whole_model(model)
+    reach = max(inner.patch_embed.patch_size)
+    for index, stage in enumerate(getattr(inner, "stages", ())):
+        reach = max(reach, inner.feature_info[index]["reduction"] * max(stage.blocks[0].cpsa.attn.window_size))
+    return torch.zeros(batch, inner.in_chans, 2 * reach + 3, 3 * reach + 5)
 
 
 def to_onnx(model: nn.Module, example: Tensor, **options: Any) -> bytes:

@@ -13,7 +13,7 @@ _HINTS = {"bfloat16": ("BF16", "bf16"), "float16": ("FP16", "f16")}
 _started_in: list[int] = []  # The process in which OpenVINO's threads live.
 
 
-def _refuse_after_fork() -> None:
+def refuse_after_fork() -> None:
     if not _started_in:
         _started_in.append(os.getpid())
     if _started_in != [os.getpid()]:
@@ -56,7 +56,7 @@ class OpenVINOEngine:
             return self._compiled[streams]
 
     def __call__(self, images: Tensor) -> list[Tensor]:
-        _refuse_after_fork()
+        refuse_after_fork()
         pixels = images.detach().float().contiguous().numpy()
         whole_rounds = len(pixels) - len(pixels) % self._threads
         results = []

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -13,11 +12,8 @@ from torch import Tensor, nn
 from ..layers.options import check_choice
 from .accelerator import fastest
 from .agreement import FLAT_OUTPUT_RMS, TOLERANCES, Disagreement, as_list, check_agreement, largest_error
-from .cache import cached, fingerprint, settings_of
+from .cpu_engines import AnySize, engine_at_size
 from .extras import check_extra, missing
-from .int8 import openvino_scheme, quantize_
-from .onnx_graph import to_onnx
-from .openvino_engine import OpenVINOEngine
 
 MAX_CALIBRATION_IMAGES = 256
 _logger = logging.getLogger("timm_cat")
@@ -28,7 +24,7 @@ def _refuse_new_weights(*args: Any) -> None:
 
 
 class Optimized(nn.Module):
-    """Takes what the model takes and returns float32. An image size with no engine of its own runs on `model`."""
+    """Takes what the model takes and returns float32."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, returns_tensor: bool) -> None:
         super().__init__()
@@ -36,10 +32,10 @@ class Optimized(nn.Module):
         self.dtype = dtype
         self.returns_tensor = returns_tensor
         self.engines: dict[tuple[int, ...], Callable[[Tensor], Any]] = {}
+        self.other_sizes: Callable[[Tensor], Any] | None = None
         for name in ("pretrained_cfg", "num_classes", "feature_info"):
             if hasattr(model, name):
                 setattr(self, name, getattr(model, name))
-        self.has_warned = False
         self.register_load_state_dict_pre_hook(_refuse_new_weights)
         self.eval()
 
@@ -51,11 +47,8 @@ class Optimized(nn.Module):
     @torch.no_grad()
     def forward(self, x: Tensor) -> Any:
         floating = x.is_floating_point()
-        size = tuple(x.shape[1:])
-        run = self.engines.get(size, self.model) if floating and x.numel() else self.model
-        if self.engines and size not in self.engines and not self.has_warned:
-            self.has_warned = True
-            _logger.warning("Inputs of %s were not among optimize's examples, so they run eagerly and slower", size)
+        engine = self.engines.get(tuple(x.shape[1:]), self.other_sizes) if floating and x.numel() else None
+        run = engine or self.model  # The model answers an empty batch, and says what is wrong with a bad one.
         outputs = [output.float() for output in as_list(run(x.to(self.dtype) if floating else x))]
         return outputs[0] if self.returns_tensor else outputs
 
@@ -79,28 +72,6 @@ def calibration_images(calibration: Iterable[Any] | None) -> list[Tensor]:
     return images[:MAX_CALIBRATION_IMAGES]
 
 
-def _trace(model: nn.Module, image: Tensor, int8: bool, calibration: list[Tensor]) -> bytes:
-    size = "×".join(map(str, image.shape[2:]))
-    print(f"timm-cat: tracing the model at {size}; later runs reuse the result ...", file=sys.stderr, flush=True)
-    if int8:
-        model = copy.deepcopy(model)
-        quantize_(model, openvino_scheme(), calibration)
-    return to_onnx(model, image)
-
-
-def _openvino_engine(model: nn.Module, example: Tensor, precision: str, calibration: list[Tensor]) -> OpenVINOEngine:
-    probe = torch.randn(1, *example.shape[1:], generator=torch.Generator().manual_seed(0))
-    int8, settings = precision == "int8", settings_of(model)
-    trace = partial(_trace, model, probe, int8, calibration)
-    if settings is None:  # Nothing tells whether the user's own code is as it was.
-        return OpenVINOEngine(trace(), precision)
-    # The output on a fixed image stands for any helper that has been patched.
-    contents = [*model.parameters(), *model.buffers(), *as_list(model(probe)), *calibration]
-    return OpenVINOEngine(
-        cached(fingerprint(contents, settings, probe.shape, int8 and openvino_scheme()), trace), precision
-    )
-
-
 def _on_cpu(
     model: nn.Module, examples: list[Tensor], precision: str, calibration: Any, returns_tensor: bool
 ) -> Optimized:
@@ -111,7 +82,8 @@ def _on_cpu(
     images = calibration_images(calibration) if precision == "int8" else []
     optimized = Optimized(model, torch.float32, returns_tensor)
     for example in examples:
-        optimized.engines[tuple(example.shape[1:])] = _openvino_engine(model, example, precision, images)
+        optimized.engines[tuple(example.shape[1:])] = engine_at_size(model, example.shape[1:], precision, images)
+    optimized.other_sizes = AnySize(model, examples[0].shape[1], precision, images)
     return optimized
 
 
