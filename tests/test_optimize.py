@@ -13,7 +13,7 @@ from timm_cat import load_model, optimize
 from timm_cat.engines import cpu_engines
 from timm_cat.engines import optimize as optimize_module
 from timm_cat.engines.cache import cache_folder
-from timm_cat.engines.int8 import Int8Linear, PolynomialGELU, Scheme, openvino_scheme
+from timm_cat.engines.int8 import PORTABLE, Int8Linear, PolynomialGELU, Scheme, Seen, openvino_scheme
 from timm_cat.engines.onnx_graph import to_onnx
 from timm_cat.engines.openvino_engine import OpenVINOEngine, precision_hint
 from timm_cat.tasks import predict as predict_module
@@ -47,16 +47,18 @@ def test_golden_features():
 
 
 @pytest.mark.parametrize("kind", ["cat", "sincos"])
-def test_lower_precisions(kind):
+def test_lower_precisions(kind, monkeypatch):
+    monkeypatch.setattr(cpu_engines, "openvino_scheme", lambda _: PORTABLE)
     model, (example, images) = mini(kind), torch.randn(2, 4, 3, 40, 60)
     for precision in ("bfloat16", "float16", "int8"):
-        fast = optimize(model, example, precision, calibration=[(torch.randn(4, 3, 40, 60), None)])
+        fast = optimize(model, example, precision, calibration=[(torch.randn(16, 3, 40, 60), None)])
         agree(fast(images), model(images), precision)
     assert not torch.allclose(fast(images), model(images), atol=1e-4)
 
 
-def test_int8_serves_other_sizes_too(caplog):
-    model, images = mini("vit", depth=1), torch.randn(2, 3, 40, 23)
+def test_int8_serves_other_sizes_too(caplog, monkeypatch):
+    monkeypatch.setattr(cpu_engines, "openvino_scheme", lambda _: PORTABLE)  # So narrow a layer is faster as it is.
+    model, images = mini("vit", depth=2), torch.randn(2, 3, 40, 23)
     fast = optimize(model, torch.randn(1, 3, 16, 16), "int8")
     with torch.inference_mode():
         outputs = fast(images)
@@ -72,9 +74,11 @@ def test_other_sizes_run_eagerly_where_a_trace_could_miss_a_branch(caplog):
 
 @pytest.mark.parametrize("scheme", [Scheme(True, True), Scheme(True, False)])
 def test_int8_as_convolutions_and_as_matrix_products(scheme, monkeypatch):
-    monkeypatch.setattr(cpu_engines, "openvino_scheme", lambda: scheme)
-    model, (example, images) = mini("vit", depth=1), torch.randn(2, 4, 3, 16, 24)
-    error = (optimize(model, example, "int8")(images) - model(images)).norm() / model(images).norm()
+    monkeypatch.setattr(cpu_engines, "openvino_scheme", lambda _: scheme)
+    model, (example, images) = mini("vit", depth=2), torch.randn(2, 4, 3, 16, 24)
+    with torch.inference_mode():
+        fast = optimize(model, example, "int8")
+    error = (fast(images) - model(images)).norm() / model(images).norm()
     assert 1e-4 < error < 0.05
 
 
@@ -83,10 +87,10 @@ def test_int8_sums_do_not_overflow_on_the_worst_input(as_convolution):
     """Every input is at the top level, and the weights share a sign, with their largest ones side by side or apart."""
     layer = torch.nn.Linear(64, 32)
     layer.weight.data = torch.rand(32, 64) ** torch.arange(32.0)[:, None]
-    x, seen = torch.ones(1, 50, 64), (-torch.ones(64), torch.ones(64))
+    x, seen = torch.ones(1, 50, 64), Seen(-torch.ones(64), torch.ones(64), torch.zeros(64))
     graph = to_onnx(Int8Linear(layer, seen, False, Scheme(True, as_convolution)).eval(), x)
     expected = layer(x).detach()
-    torch.testing.assert_close(OpenVINOEngine(graph, "int8")(x)[0], expected, rtol=0.02, atol=0.1)
+    torch.testing.assert_close(OpenVINOEngine(graph, "float32")(x)[0], expected, rtol=0.02, atol=0.1)
     if not as_convolution:
         (exported,) = onnxruntime.InferenceSession(graph).run(None, {"images": x.numpy()})
         torch.testing.assert_close(torch.from_numpy(exported), expected, rtol=0.02, atol=0.1)
@@ -97,10 +101,11 @@ def test_int8_keeps_the_zeros_of_a_sparse_gelu_output(as_convolution):
     """Rounded off zero, the idle inputs would add up to more than the one that fires."""
     layer = torch.nn.Linear(1024, 32, bias=False)
     layer.weight.data = torch.rand(32, 1024) + 1
-    x, seen = torch.eye(50, 1024)[None] * torch.linspace(5, 50, 50)[:, None], (-torch.ones(1024), torch.ones(1024))
+    x = torch.eye(50, 1024)[None] * torch.linspace(5, 50, 50)[:, None]
+    seen = Seen(-torch.ones(1024), torch.ones(1024), torch.zeros(1024))
     x[0, :, -1] = -0.17
     graph = to_onnx(Int8Linear(layer, seen, True, Scheme(True, as_convolution)).eval(), x)
-    torch.testing.assert_close(OpenVINOEngine(graph, "int8")(x)[0], layer(x).detach(), rtol=0.02, atol=0)
+    torch.testing.assert_close(OpenVINOEngine(graph, "float32")(x)[0], layer(x).detach(), rtol=0.02, atol=0)
 
 
 def test_the_cache_serves_only_the_same_model(capsys):
@@ -178,7 +183,7 @@ def test_a_type_that_the_processor_lacks_runs_as_float32(capabilities, hints):
 @pytest.mark.parametrize(("feature", "bounded"), [("avx2", True), ("avx_vnni", False), ("avx512_vnni", False)])
 def test_both_kinds_of_vnni_are_recognised(feature, bounded, monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, feature: True})
-    assert openvino_scheme().bounded_pairs == bounded
+    assert openvino_scheme(False).bounded_pairs == bounded
 
 
 def test_predict_checks_the_engine_on_no_photo_of_the_users(monkeypatch, tmp_path):
@@ -196,7 +201,7 @@ def test_the_polynomial_is_close_to_gelu():
 
 
 def test_predict_with_a_precision(cli, tmp_path):
-    torch.save(mini(depths=(1,), num_heads=1).state_dict(), tmp_path / "w.pth")
+    torch.save(mini(depths=(1,), num_heads=1, embed_dim=64).state_dict(), tmp_path / "w.pth")
     photo().save(tmp_path / "a.png")
     command = ["predict", tmp_path / "a.png", "--checkpoint", tmp_path / "w.pth", "--json"]
     plain, fast = (json.loads(cli(*command, *extra)[1])[0]["predictions"][0] for extra in ([], ["--precision", "int8"]))

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,40 +15,53 @@ from ..models import CAT, ClassicViT
 from ..weights.preprocessing import whole_model
 from .agreement import FLAT_OUTPUT_RMS, Disagreement, as_list, check_agreement
 from .cache import cached, fingerprint, settings_of
-from .int8 import openvino_scheme, quantize_
+from .convolution import convolve_
+from .frozen import freeze_
+from .int8 import Scheme, openvino_scheme
 from .onnx_graph import free_size_example, to_onnx
-from .openvino_engine import OpenVINOEngine, refuse_after_fork
-from .stand_ins import stand_ins
+from .openvino_engine import OpenVINOEngine, capabilities, precision_hint, refuse_after_fork
+from .quantize import quantize_
 
 _CHECKED_SIZES = ((161, 250), (20, 3))
+
+
+class _Recipe(NamedTuple):
+    any_size: bool
+    bfloat16: bool  # Whether floating point will run in it.
+    int8: Scheme | None
 
 
 def _noise(*shape: int) -> Tensor:
     return torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
 
 
-def _trace(model: nn.Module, image: Tensor, int8: bool, calibration: list[Tensor], any_size: bool) -> bytes:
-    size = "for other sizes" if any_size else f"at {image.shape[2]}×{image.shape[3]}"
+def _trace(model: nn.Module, image: Tensor, recipe: _Recipe, calibration: list[Tensor]) -> bytes:
+    size = "for other sizes" if recipe.any_size else f"at {image.shape[2]}×{image.shape[3]}"
     print(f"timm-cat: tracing the model {size}; later runs reuse the result ...", file=sys.stderr, flush=True)
-    if int8:
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        example = free_size_example(model, batch=1) if recipe.any_size else image.clone()
         model = copy.deepcopy(model)
-        quantize_(model, openvino_scheme(), calibration or stand_ins(*image.shape[1:]))
-    if not any_size:
-        return to_onnx(model, image)
-    free = dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC)
-    return to_onnx(model, free_size_example(model, batch=1), dynamic_shapes=(free,))
+        freeze_(model)
+        if recipe.int8:
+            quantize_(model, recipe.int8, image.shape[1:], calibration)
+        if recipe.any_size:
+            return to_onnx(model, example, dynamic_shapes=(dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC),))
+        if recipe.bfloat16:
+            convolve_(model)
+        return to_onnx(model, example)
 
 
 def _engine(
     model: nn.Module, probe: Tensor, precision: str, calibration: list[Tensor], any_size: bool
 ) -> OpenVINOEngine:
-    int8, settings = precision == "int8", settings_of(model)
-    trace = partial(_trace, model, probe, int8, calibration, any_size)
+    bfloat16, settings = precision_hint(precision, capabilities()) == "bf16", settings_of(model)
+    recipe = _Recipe(any_size, bfloat16, openvino_scheme(bfloat16) if precision == "int8" else None)
+    trace = partial(_trace, model, probe, recipe, calibration)
     if settings is None:  # Nothing tells whether the user's own code is as it was.
         return OpenVINOEngine(trace(), precision)
     # The output on a fixed image stands for any helper that has been patched.
     contents = [*model.parameters(), *model.buffers(), *as_list(model(probe)), *calibration]
-    key = fingerprint(contents, settings, probe.shape, any_size, int8 and openvino_scheme())
+    key = fingerprint(contents, settings, probe.shape, recipe)
     return OpenVINOEngine(cached(key, trace), precision)
 
 

@@ -16,10 +16,11 @@ from ..weights.description import classifier_width, score_function
 from ..weights.preprocessing import data_config, whole_model
 from .agreement import FLAT_OUTPUT_RMS, as_list, check_agreement
 from .extras import check_extra, require
-from .int8 import PORTABLE, quantize_
+from .frozen import freeze_
+from .int8 import PORTABLE
 from .onnx_graph import free_size_example, to_onnx
 from .optimize import inference_copy
-from .stand_ins import stand_ins
+from .quantize import quantize_
 
 PRECISIONS = ("float32", "float16", "int8")
 
@@ -48,6 +49,7 @@ def _spell_out_constants(onnx: Any, graph: Any) -> None:
             attribute.CopyFrom(onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(value)))
 
 
+@torch.inference_mode(False)  # int8 measures its error with a backward pass.
 @torch.no_grad()
 def export_onnx(model: Any, path: str | os.PathLike[str], precision: str = "float32", force: bool = False) -> None:
     """Writes the file only once ONNX Runtime has reproduced the model's outputs from it, at three sizes.
@@ -74,7 +76,8 @@ def export_onnx(model: Any, path: str | os.PathLike[str], precision: str = "floa
 
         example = free_size_example(model, batch=2)
         if precision == "int8":
-            quantize_(model, PORTABLE, stand_ins(channels, *size))
+            freeze_(model)
+            quantize_(model, PORTABLE, (channels, *size), [])
         graph = to_onnx(
             _Float32Ends(model, torch.float16 if precision == "float16" else torch.float32).eval(),
             example,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .extras import require_openvino
 
-_HINTS = {"bfloat16": ("BF16", "bf16"), "float16": ("FP16", "f16")}
+_HINTS = {"bfloat16": ("BF16", "bf16"), "int8": ("BF16", "bf16"), "float16": ("FP16", "f16")}
 _started_in: list[int] = []  # The process in which OpenVINO's threads live.
 
 
@@ -21,6 +21,10 @@ def refuse_after_fork() -> None:
             "An optimized module cannot run in a process that was forked after OpenVINO had started. "
             "Start the workers with 'spawn' or 'forkserver', or call optimize only inside them"
         )
+
+
+def capabilities() -> list[str]:
+    return require_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def precision_hint(precision: str, capabilities: list[str]) -> str:
@@ -45,9 +49,8 @@ class OpenVINOEngine:
         with self._lock:
             if streams not in self._compiled:
                 core = require_openvino().Core()
-                capabilities = core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
                 config = {
-                    "INFERENCE_PRECISION_HINT": precision_hint(self._precision, capabilities),
+                    "INFERENCE_PRECISION_HINT": precision_hint(self._precision, capabilities()),
                     "INFERENCE_NUM_THREADS": self._threads,
                     "NUM_STREAMS": streams,
                     "ENABLE_CPU_PINNING": False,

@@ -27,3 +27,9 @@ def _dead_leaves(channels: int, height: int, width: int, seed: int) -> Tensor:
 
 def stand_ins(channels: int, height: int, width: int) -> list[Tensor]:
     return [_dead_leaves(channels, height, width, seed) for seed in range(_IMAGES)]
+
+
+def oddities(channels: int, height: int, width: int) -> list[Tensor]:
+    """Noise, and blank images from dark to light, which take a model's layers to other values than photos do."""
+    noise = torch.randn(1, channels, height, width, generator=torch.Generator().manual_seed(1))
+    return [noise, *(torch.full_like(noise, level) for level in (-1.5, 0, 1.5))]

@@ -64,11 +64,11 @@ def _tiled(x: Tensor, window: Window) -> Tensor:
     return x.reshape(batch, height // window[0], window[0], width // window[1], window[1], channels)
 
 
-def _as_windows(x: Tensor, window: Window) -> Tensor:
+def as_windows(x: Tensor, window: Window) -> Tensor:
     return _tiled(x, window).transpose(2, 3).reshape(-1, window[0] * window[1], x.shape[3])
 
 
-def _as_map(windows: Tensor, window: Window, shape: torch.Size) -> Tensor:
+def as_map(windows: Tensor, window: Window, shape: torch.Size) -> Tensor:
     (p, q), (batch, height, width, _) = window, shape
     return windows.reshape(batch, height // p, width // q, p, q, -1).transpose(2, 3).reshape(batch, height, width, -1)
 
@@ -124,14 +124,14 @@ class Algebra:
         def attend_padded(unbiased: Tensor, qkv_bias: Tensor | None, bias: Tensor) -> Tensor:
             # A padded token is zero, so its query, key and value are the layer's bias.
             padded = pad_to_multiple(unbiased, window)
-            windows = _as_windows(padded if qkv_bias is None else padded.add_(qkv_bias), window)
-            return crop_like(_as_map(attend(windows, bias), window, padded.shape), unbiased).contiguous()
+            windows = as_windows(padded if qkv_bias is None else padded.add_(qkv_bias), window)
+            return crop_like(as_map(attend(windows, bias), window, padded.shape), unbiased).contiguous()
 
         def run(x: Tensor) -> Tensor:
             if surely(x.shape[1] % window[0] == 0) and surely(x.shape[2] % window[1] == 0):
                 # Grouping the tokens copies a third as much as grouping their queries, keys and values.
-                windows = self.project_normalised(qkv, norm, _as_windows(x, window))
-                return _as_map(self.project(proj, attend, windows, bias), window, x.shape)
+                windows = self.project_normalised(qkv, norm, as_windows(x, window))
+                return as_map(self.project(proj, attend, windows, bias), window, x.shape)
             unbiased = self.project_normalised(Weights(qkv.weight, None), norm, x)
             return self.project(proj, attend_padded, unbiased, qkv.bias, bias)
 

@@ -11,18 +11,18 @@ from .algebra import Algebra
 from .cpu import Cpu
 from .cuda import Cuda
 
-_CAT_CHILDREN: dict[str, Any] = {
+CAT_CHILDREN: dict[str, Any] = {
     **{"norm1": guard.NORM, "attn": (IPSA, CPSA), "drop_path1": guard.DROP_PATH},
     **{"norm2": guard.NORM, "mlp": (Mlp,), "drop_path2": guard.DROP_PATH},
 }
-VIT_CHILDREN: dict[str, Any] = _CAT_CHILDREN | {"attn": (Attention,), "ls1": guard.IDENTITY, "ls2": guard.IDENTITY}
+VIT_CHILDREN: dict[str, Any] = CAT_CHILDREN | {"attn": (Attention,), "ls1": guard.IDENTITY, "ls2": guard.IDENTITY}
 
 
 def _route(block: Any, x: Tensor) -> Algebra | None:
     is_eager_cpu = x.is_cpu and private.is_concrete(x)
     if x.dim() == 3 and is_eager_cpu and guard.has_known_children(block, VIT_CHILDREN):
         return Cpu(x)  # Elsewhere there is nothing to save on timm's own block.
-    if x.dim() != 4 or not guard.has_known_children(block, _CAT_CHILDREN):
+    if x.dim() != 4 or not guard.has_known_children(block, CAT_CHILDREN):
         return None
     if block.use_kernels:
         from .triton import Kernels, covers  # Registers custom operators, which only their users should depend on.

@@ -21,7 +21,7 @@ def know_vit_block(cls: Any) -> Any:
     return cls
 
 
-def _reads_only_class_token(vit: Any) -> bool:
+def reads_only_class_token(vit: Any) -> bool:
     for name, method in _METHODS.items():
         if getattr(type(vit), name) is not method or name in vit.__dict__:
             return False
@@ -51,7 +51,7 @@ def _attend_from_class_token(attn: Any, x: Tensor) -> Tensor:
 
 def run_for_class_token(vit: Any, images: Tensor) -> Tensor | None:
     """`vit.forward_features(images)[:, :1]`, where the head reads no more than that."""
-    if not (guard.is_known_input(images) and _reads_only_class_token(vit)):
+    if not (guard.is_known_input(images) and reads_only_class_token(vit)):
         return None
     *blocks, last = vit.blocks
     x = vit.norm_pre(vit.patch_drop(vit._pos_embed(vit.patch_embed(images))))
