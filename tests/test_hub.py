@@ -95,7 +95,7 @@ def test_a_kill_leaves_no_half_written_folder(how, cli, tmp_path):
 
 def test_hub_configs_are_current(tmp_path):
     write_hub_configs(tmp_path)
-    assert len(contents(tmp_path)) == 18
+    assert len(contents(tmp_path)) == 24
     assert contents(tmp_path) == contents(ROOT / "hub_configs"), "Run: python -m timm_cat.hub.registry hub_configs"
 
 

@@ -23,7 +23,7 @@ def without_shifts(swin):
 @torch.no_grad()
 def test_swin_in1k_is_swin_without_shifts(name, caplog):
     swin = without_shifts(timm.create_model("swin_tiny_patch4_window7_224.ms_in1k", pretrained=True))
-    model = timm.create_model(name, pretrained=True).eval()
+    model = timm.create_model(f"{name}.swin_in1k", pretrained=True).eval()
     assert timm.data.resolve_model_data_config(model) == timm.data.resolve_model_data_config(swin)
     images = photo_batch(model)[:2]
     close(model(images), swin(images))
@@ -81,7 +81,7 @@ def test_only_swin_init_leaves_channels_out():
 @torch.no_grad()
 def test_swin_init_has_no_classifier_and_is_not_selected_again_once_saved(cli, tmp_path):
     model, images = timm.create_model("cat_tiny.swin_init", pretrained=True).eval(), torch.randn(1, 3, 64, 64)
-    assert model(images).shape == (1, 512) and timm.get_pretrained_cfg("cat_tiny").tag == "official_in1k"
+    assert model(images).shape == (1, 512)
     with_head = timm.create_model("cat_tiny.swin_init", pretrained=True, num_classes=1000).eval()
     close(with_head.forward_features(images), model.forward_features(images), 0)
     assert cli("convert", "cat_tiny.swin_init", tmp_path / "m")[0] == 0
@@ -90,7 +90,7 @@ def test_swin_init_has_no_classifier_and_is_not_selected_again_once_saved(cli, t
 
 @downloads
 def test_inherited_cpsa_learns():
-    model = timm.create_model("cat_small", pretrained=True, drop_path_rate=0.0)
+    model = timm.create_model("cat_small.swin_in1k", pretrained=True, drop_path_rate=0.0)
     blocks = [module for name, module in model.named_modules() if name.endswith(".cpsa")]
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     assert not any(block.attn.proj.weight.any() for block in blocks)

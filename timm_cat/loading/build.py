@@ -70,7 +70,7 @@ def build_resolved(weights: Resolved, features: dict[str, Any]) -> Any:
     if not has_old_head and hasattr(model, "forget_classes"):
         model.forget_classes()
         model.set_meaning(scores=weights.args["scores"] if "scores" in weights.changed else None)
-    description = None if weights.is_file else weights.cfg.get("description")
+    description = None if weights.is_file else weights.cfg.get("description", "").partition("\n")[0]
     announce(weights.source, weights.format.complete is not None, description)
     for note in weights.notes:
         _logger.warning("%s: %s", weights.source, note)
@@ -89,7 +89,7 @@ def create(
     """What every entry point does. timm has already merged a folder's `pretrained_model_args` into `kwargs`."""
     kwargs, features = split_feature_args(kwargs)
     overlay, folder_args = pretrained_cfg_overlay or {}, architectural(pretrained_model_args or {})
-    if pretrained and not pretrained_cfg and (overlay.get("file") or overlay.get("state_dict")):
+    if pretrained and not pretrained_cfg and any(map(overlay.get, ("file", "state_dict", "url", "hf_hub_id"))):
         pretrained_cfg = read_name(variant, for_file=True).cfg
     resolved = resolve_pretrained_cfg(variant, pretrained_cfg, overlay)
     cfg = dataclasses.replace(resolved, state_dict=None).to_dict()

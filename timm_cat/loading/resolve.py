@@ -116,7 +116,7 @@ def _assumed(format: Format, witnesses: Facts, args: dict[str, Any], cfg: dict[s
 def resolve(checkpoint: Checkpoint, named: Facts, given: Facts, is_file: bool, cache_dir: Any = None) -> Resolved:
     """`named` is what the caller's name or folder says. `is_file` means that the weights are not that name's own."""
     with blaming(checkpoint.source):
-        format = recognise(checkpoint.tensors, named.cfg.get("tag"))
+        format = recognise(checkpoint.tensors, f"{named.variant}.{named.cfg.get('tag')}")
         assert format  # Or the file would not have been read.
         stated = _stated(checkpoint, format, cache_dir)
         variant, trained, tensors = _architecture(checkpoint, format, named, stated, given.args, is_file)

@@ -22,7 +22,7 @@ from ..layers.patches import PaddedPatchEmbed, PatchMerging
 from ..layers.positions import PositionGrid
 from ..loading.build import create
 from ..loading.variants import register_variants
-from ..weights import official, selection
+from ..weights import distilled, official, selection
 from .base import DescribedModel, described
 
 POOLS = ("avg", "max", "avgmax", "catavgmax", "")
@@ -316,6 +316,15 @@ def _swin_cfg(inherited: str = "Swin-T's ImageNet-1k weights", **cfg: Any) -> di
     )
 
 
+def _distilled_cfg(variant: str, crop_pct: Any = 0.9) -> dict[str, Any]:
+    return _cfg(
+        hf_hub_id=distilled.SOURCES[variant],
+        crop_pct=crop_pct,
+        origin_url="https://github.com/microsoft/Swin-Transformer",
+        description=distilled.description(variant),
+    )
+
+
 def _official_cfg(size: str) -> dict[str, Any]:
     return _cfg(
         url=f"{official.RELEASES}/download/v1.0/cat_{size}_new.pth",
@@ -327,10 +336,13 @@ def _official_cfg(size: str) -> dict[str, Any]:
 
 default_cfgs = generate_default_cfgs(
     {
+        f"cat_tiny.{distilled.TAG}": _distilled_cfg("cat_tiny", official.PREPROCESSING["crop_pct"]),
         "cat_tiny.official_in1k": _official_cfg("tiny"),
         f"cat_tiny.{selection.TAG}": _swin_cfg("Evenly spaced channels and heads of Swin-T", num_classes=0),
+        f"cat_small.{distilled.TAG}": _distilled_cfg("cat_small"),
         "cat_small.swin_in1k": _swin_cfg(),
         "cat_small.official_in1k": _official_cfg("small"),
+        f"cat_base.{distilled.TAG}": _distilled_cfg("cat_base"),
         "cat_base.swin_in1k": _swin_cfg(),
         "cat_base.official_in1k": _official_cfg("base"),
     }

@@ -1,9 +1,10 @@
 """Every layout of tensors that loads, in one table."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-from . import official, selection, swin, timm_vit, vit_pytorch
+from . import distilled, official, selection, swin, timm_vit, vit_pytorch
 from .architecture import read_cat, read_vit
 from .checkpoint import Checkpoint, Tensors, listed
 
@@ -23,7 +24,7 @@ class Format(NamedTuple):
     preprocessing: dict[str, Any] = {}  # noqa: RUF012
     # Adds what the model has and the source never had.
     complete: Callable[[Tensors, Tensors], None] | None = None
-    tag: str | None = None  # The one pretrained tag that it is for.
+    name: str | None = None  # The one pretrained model and tag that it is for.
 
     @property
     def is_ours(self) -> bool:
@@ -34,7 +35,11 @@ AUTHORS = Format("cat", official.matches, official.convert, read_cat, official.s
 _SWIN = Format("cat", swin.matches, swin.convert, preprocessing=swin.PREPROCESSING, complete=swin.complete)
 FORMATS = (
     AUTHORS,
-    _SWIN._replace(convert=selection.convert, tag=selection.TAG),
+    *(
+        _SWIN._replace(convert=partial(distilled.convert, variant), name=f"{variant}.{distilled.TAG}")
+        for variant in distilled.SOURCES
+    ),
+    _SWIN._replace(convert=selection.convert, name=f"cat_tiny.{selection.TAG}"),
     _SWIN,
     Format("vit", timm_vit.matches, timm_vit.convert),
     Format("vit", vit_pytorch.matches, vit_pytorch.convert, read_vit, vit_pytorch.stated_args),
@@ -43,8 +48,8 @@ FORMATS = (
 )
 
 
-def recognise(tensors: Tensors, tag: str | None = None) -> Format | None:
-    return next((format for format in FORMATS if format.tag in (None, tag) and format.matches(tensors)), None)
+def recognise(tensors: Tensors, name: str | None = None) -> Format | None:
+    return next((format for format in FORMATS if format.name in (None, name) and format.matches(tensors)), None)
 
 
 def another_architecture(tensors: Tensors, expected: str = "CAT or the classic ViT") -> ValueError:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from . import swin
 from .checkpoint import STEM, Checkpoint, Tensors, shape_of
+from .placement import HEAD_DIM
 
 TAG = "swin_init"
-HEAD_DIM = 32
 
 
 def _evenly_spaced(tensor: Tensor, dim: int, width: int, source_width: int, groups: int = 1, unit: int = 1) -> Tensor:
