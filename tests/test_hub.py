@@ -32,6 +32,7 @@ def test_round_trip(seed, tmp_path):
     if seed % 3 == 0:
         model.reset_classifier(5, "max")
         model.set_input_size((20, 28))
+    size = tuple(model.patch_embed.img_size)
     save_model(model, tmp_path / "m")
     images = torch.randn(2, args["in_chans"], 33, 27)
     for loaded in (
@@ -39,7 +40,7 @@ def test_round_trip(seed, tmp_path):
         timm.create_model(f"local-dir:{tmp_path / 'm'}", pretrained=True).eval(),
     ):
         close(loaded(images), model(images), 0)
-        assert list(loaded.pretrained_cfg["input_size"][1:]) == list(model.pretrained_cfg["input_size"][1:])
+        assert tuple(loaded.pretrained_cfg["input_size"][1:]) == size
 
 
 @pytest.mark.parametrize("kind", ["cat", "vit", "sincos"])

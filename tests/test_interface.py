@@ -12,6 +12,8 @@ from timm.models._features_fx import create_feature_extractor
 from timm.optim import create_optimizer_v2
 from timm.utils import AttentionExtract
 
+from timm_cat.weights.preprocessing import data_config
+
 from .support import MINIS, close, gradients, mini, set_fused
 
 kinds = pytest.mark.parametrize("kind", MINIS)
@@ -134,7 +136,7 @@ def test_set_input_size_keeps_the_function_at_that_size(kind):
     expected = model(images)
     model.set_input_size((48, 80))
     close(model(images), expected)
-    assert timm.data.resolve_model_data_config(model)["input_size"] == (3, 48, 80)
+    assert data_config(model)["input_size"] == (3, 48, 80)
 
 
 @kinds

@@ -28,7 +28,7 @@ def test_golden_logits_at_any_batch_and_size_from_several_threads(caplog):
     assert list(fast.engines) == [(3, 224, 224)] and model.training
     close(model.state_dict(), before, 0)
     close(fast(images), golden()["classify/logits"])
-    shapes = [(1, 224, 224), (5, 224, 224), (0, 224, 224), (2, 50, 70), (1, 1, 1), (1, 448, 224), (3, 229, 31)]
+    shapes = [(1, 224, 224), (5, 224, 224), (0, 224, 224), (2, 50, 70), (1, 1, 1), (1, 448, 224), (3, 229, 33)]
     batches = [torch.randn(batch, 3, height, width) for batch, height, width in 2 * shapes]
     expected = [model.eval()(batch) for batch in batches]
     with ThreadPoolExecutor(4) as pool:
@@ -58,16 +58,25 @@ def test_lower_precisions(kind, monkeypatch):
 
 def test_int8_serves_other_sizes_too(caplog, monkeypatch):
     monkeypatch.setattr(cpu_engines, "openvino_scheme", lambda _: PORTABLE)  # So narrow a layer is faster as it is.
-    model, images = mini("vit", depth=2), torch.randn(2, 3, 40, 23)
+    model, images = mini("vit", depth=2), torch.randn(2, 3, 40, 33)
     fast = optimize(model, torch.randn(1, 3, 16, 16), "int8")
     with torch.inference_mode():
         outputs = fast(images)
     assert 1e-4 < (outputs - model(images)).norm() / model(images).norm() < 0.05 and "eagerly" not in caplog.text
 
 
+@pytest.mark.downloads
+def test_a_pretrained_vit_serves_other_sizes_in_bfloat16(caplog):
+    model = load_model("vit_classic_small_patch16_224")
+    other_sizes = cpu_engines.AnySize(model.requires_grad_(False), 3, "bfloat16", [])
+    for images in (photo_batch(model)[:1, :, :150], torch.randn(1, 3, 20, 3)):
+        agree(other_sizes(images), model(images), "bfloat16")
+    assert "eagerly" not in caplog.text
+
+
 def test_other_sizes_run_eagerly_where_a_trace_could_miss_a_branch(caplog):
-    model, images = mini("vit", depth=1), torch.randn(1, 3, 8, 8)
-    model.register_forward_pre_hook(lambda _, inputs: -inputs[0] if inputs[0].shape[2] == 8 else inputs[0])
+    model, images = mini("vit", depth=1), torch.randn(1, 3, 32, 32)
+    model.register_forward_pre_hook(lambda _, inputs: -inputs[0] if inputs[0].shape[2] == 32 else inputs[0])
     close(optimize(model, torch.randn(1, 3, 16, 16))(images), model(images))
     assert "run eagerly" in caplog.text
 

@@ -22,7 +22,9 @@ from .onnx_graph import free_size_example, to_onnx
 from .openvino_engine import OpenVINOEngine, capabilities, precision_hint, refuse_after_fork
 from .quantize import quantize_
 
-_CHECKED_SIZES = ((161, 250), (20, 3))
+# A smaller image is mostly padding, on which a ViT magnifies every rounding error.
+_SMALLEST_SIDE = 32
+_CHECKED_SIZES = ((161, 250), (_SMALLEST_SIDE, 47))
 
 
 class _Recipe(NamedTuple):
@@ -96,7 +98,7 @@ class AnySize:
         return engine
 
     def __call__(self, images: Tensor) -> Any:
-        if images.dim() != 4 or images.shape[1] != self._channels:
+        if images.dim() != 4 or images.shape[1] != self._channels or min(images.shape[2:]) < _SMALLEST_SIDE:
             return self._model(images)
         refuse_after_fork()
         if self._run is None:

@@ -118,7 +118,7 @@ def optimize(
         model: A CAT or classic ViT, or its `features_only` form.
         example: A batch at the image size to be made fast, or a list with one batch for each such size.
         precision: "float32", "bfloat16", "float16" or "int8".
-        calibration: Batches of typical images, which make int8 more accurate.
+        calibration: Batches of typical images, with which int8 is faster for the same accuracy.
     """
     check_choice("precision", precision, list(TOLERANCES))
     examples = as_list(example)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import timm
 from PIL import Image
 from torch import nn
 
@@ -55,7 +56,9 @@ class DescribedModel(nn.Module):
         if "img_size" in args and hasattr(self, "pretrained_cfg"):
             size = pair("img_size", args["img_size"])
             self._traits: dict[str, Any] = getattr(self, "_traits", {}) | {"img_size": size}
-            vars(self)["pretrained_cfg"]["input_size"] = (self.in_chans, *size)
+            self._resized_input = (self.in_chans, *size)
+            if not hasattr(timm.models, "get_model_traits"):  # With them, timm keeps the cfg as its source gave it.
+                vars(self)["pretrained_cfg"]["input_size"] = self._resized_input
 
     def set_meaning(self, **meaning: str | None) -> None:
         choices = {"scores": ("softmax", "sigmoid"), "input_img_mode": ("auto", *Image.MODES)}

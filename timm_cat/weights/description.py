@@ -8,7 +8,7 @@ from timm.layers import get_act_layer, get_norm_layer
 from torch import nn
 
 from .checkpoint import Facts, Tensors
-from .preprocessing import PREPROCESSING_KEYS
+from .preprocessing import PREPROCESSING_KEYS, current_cfg
 
 KEY = "timm_cat"
 UNNAMED = "<a callable with no name in timm>"
@@ -47,7 +47,7 @@ def score_function(model: Any) -> str:
 
 
 def describe(model: Any) -> Facts:
-    cfg = getattr(model, "pretrained_cfg", {})
+    cfg = current_cfg(model)
     current = {name: getattr(model, name) for name in ("global_pool", "in_chans", "scores", "input_img_mode")}
     args = architectural(model._model_args | current | {"num_classes": classifier_width(model)})
     for key in args.keys() & _LAYER_GETTERS.keys():

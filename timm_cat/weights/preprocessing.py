@@ -31,6 +31,12 @@ def whole_model(model: Any) -> Any:
     return getattr(model, "model", model)
 
 
+def current_cfg(model: Any) -> dict[str, Any]:
+    """The pretrained cfg, with the size of the last `set_input_size`."""
+    size = getattr(whole_model(model), "_resized_input", None)
+    return getattr(model, "pretrained_cfg", {}) | ({"input_size": size} if size else {})
+
+
 def data_config(model: Any) -> dict[str, Any]:
     """Unlike timm's `resolve_model_data_config`, this follows `in_chans`."""
-    return checked_preprocessing(model.pretrained_cfg, whole_model(model).in_chans)
+    return checked_preprocessing(current_cfg(model), whole_model(model).in_chans)
