@@ -1,8 +1,7 @@
-"""The CPU benchmark: python -m benchmarks.cpu --authors CHECKOUT [--suites ...] [--write]"""
+"""The CPU benchmark: python -m benchmarks.cpu --authors CHECKOUT --photos FOLDER [--suites ...] [--write]"""
 
 import argparse
 import copy
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,11 @@ from typing import Any
 import timm
 import torch
 
-from timm_cat import optimize
 from timm_cat.tasks.devices import mixed_precision
 
 from . import peers, report
 from .harness import Contender, Result, inference, kept_for_backward, peak_memory, race, sizes, training_step
+from .optimized import optimized, other_sizes
 
 CATS = ("cat_tiny", "cat_small", "cat_base")
 VITS = tuple(f"vit_classic_{size}_patch16_224" for size in ("tiny", "small", "base"))
@@ -74,24 +73,6 @@ def eager(checkout: Path, seconds: float) -> Iterator[Result]:
         yield from _race_inference(name, models, images, seconds, unlike=peers.SWIN)
 
 
-def optimized(checkout: Path, seconds: float) -> Iterator[Result]:
-    for name, images in [*((name, _images(1)) for name in CATS), ("cat_small", _images(2, 448, 448))]:
-        peer = peers.authors_classifier(checkout, name, img_size=images.shape[2])
-        ours = peers.our_cat(peer, name, img_size=images.shape[2])
-        contenders = {"authors": Contender(inference(peer, images))}
-        if name == "cat_small" and len(images) == 1:
-            compiled = torch.compile(peer, options={"freezing": True})
-            contenders["authors, torch.compile"] = Contender(inference(compiled, images))
-        with tempfile.TemporaryDirectory() as folder:
-            for engine, run in peers.engines(peer, images, Path(folder)).items():
-                contenders[f"authors, {engine}"] = Contender(run, None if "int8" in engine else "float32")
-        for precision in ("float32", *(["bfloat16"] if mixed_precision(images.device) else []), "int8"):
-            contenders[f"timm-cat {precision}"] = Contender(
-                inference(optimize(ours, images, precision), images), precision
-            )
-        yield from race(_work("optimize", name, images), contenders, len(images), 3 * seconds)
-
-
 def training(checkout: Path, seconds: float) -> Iterator[Result]:
     images = _images(8)
     for name in CATS:
@@ -134,35 +115,26 @@ def vits(checkout: Path, seconds: float) -> Iterator[Result]:
             yield from _race_training(name, models, _images(8), seconds)
 
 
-def vits_int8(checkout: Path, seconds: float) -> Iterator[Result]:
-    for name in VITS:
-        peer, _, ours = peers.vit_peers(name)
-        int8 = optimize(ours, _images(1), "int8")
-        for images in (_images(1), _images(8)):
-            contenders = {
-                "vit-pytorch": Contender(inference(peer, images)),
-                "timm-cat int8": Contender(inference(int8, images), "int8"),
-            }
-            yield from race(_work("ViT", name, images), contenders, len(images), seconds)
-
-
-SUITES = {suite.__name__: suite for suite in (eager, optimized, training, memory, vits, vits_int8)}
+SUITES: dict[str, Any] = {suite.__name__: suite for suite in (eager, optimized, other_sizes, training, memory, vits)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--authors", type=Path, required=True, help="a checkout of linhezheng19/CAT")
+    parser.add_argument("--photos", type=Path, help="on which the optimized suite calibrates and compares")
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--seconds", type=float, default=5, help="the least time to spend on one row")
     parser.add_argument("--write", action="store_true", help="update the suites' tables, and the chart, in docs/")
     args = parser.parse_args()
+    if "optimized" in args.suites and not args.photos:
+        parser.error("the optimized suite needs --photos")
     for suite in args.suites:
-        results = list(SUITES[suite](args.authors, args.seconds))
+        results = list(SUITES[suite](args.authors, args.seconds, *([args.photos] if suite == "optimized" else [])))
         print(report.table(results))
         if args.write:
             report.write_table(suite, results)
             if suite == "optimized":
-                report.write_chart([result for result in results if "cat_small, 224" in result.work])
+                report.write_chart([result for result in results if result.work.endswith("batch 1")])
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ class Result:
     unit: str
     spread: float = 0.0  # The interquartile range over the median.
     ratio: float = 1.0  # How many times better than the first contender.
+    agreement: float | None = None  # The share of photos on which it gives float32's answer.
 
 
 def _seconds(run: Callable[[], Any]) -> float:

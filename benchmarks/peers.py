@@ -1,21 +1,21 @@
 """The peers, with dense random weights, and our models holding the same weights."""
 
 import importlib.util
-import logging
 import sys
 import types
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import timm
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from timm_cat.engines.extras import require, require_openvino
+from timm_cat.engines.extras import require
 from timm_cat.models import cat, vit
+from timm_cat.weights import official
+from timm_cat.weights.checkpoint import Checkpoint
 
 SWIN = "timm's Swin-T"
 
@@ -53,6 +53,16 @@ def authors_classifier(checkout: Path, name: str, checkpointing: bool = False, *
     return dense_random(module.CAT(ape=True, **cat.ARCHITECTURES[name] | args))
 
 
+def authors_like(checkout: Path, name: str, ours: nn.Module) -> nn.Module:
+    """Their classifier with our model's weights."""
+    peer, weights = authors_classifier(checkout, name), ours.state_dict()
+    # The conversion renames and reshapes, so what it returns are views of their parameters.
+    theirs = {key: parameter.data for key, parameter in peer.named_parameters()}
+    for key, view in official.convert(Checkpoint(theirs, name), {}).items():
+        view.copy_(weights[key])
+    return peer
+
+
 def authors_backbone(checkout: Path, name: str, **args: Any) -> nn.Module:
     module = _import(checkout / "detection/cat.py")
     module.PatchProjection = module.PatchMerging  # The former crashes on an odd-sized map.
@@ -83,33 +93,3 @@ def vit_peers(name: str) -> tuple[nn.Module, nn.Module, nn.Module]:
     ours = timm.create_model(name, patch_norm=True).eval()
     ours.load_state_dict(peer.state_dict())
     return peer, timm.models.VisionTransformer(**args).eval(), ours
-
-
-def engines(model: nn.Module, images: Tensor, folder: Path) -> dict[str, Callable[[], Any]]:
-    """The model through ONNX Runtime and OpenVINO, each with the settings that were fastest for it."""
-    openvino, runtime = require_openvino(), require("onnxruntime", "bench")
-    floats, ints, pixels = folder / "float.onnx", folder / "int8.onnx", images.numpy()
-    logging.disable(logging.WARNING)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(model, (images,), floats, input_names=["x"], opset_version=20, dynamo=False)
-    quantization = require("onnxruntime.quantization", "bench")
-    quantization.quantize_dynamic(floats, ints, op_types_to_quantize=["MatMul"], per_channel=True)
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # Or its idle threads slow the others.
-    float_session, int_session = (runtime.InferenceSession(path, options) for path in (floats, ints))
-
-    core = openvino.Core()
-    config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    with mock.patch.dict("os.environ", NNCF_CI="1"):  # Turns its telemetry off.
-        nncf = require("nncf", "bench")
-        static = nncf.quantize(core.read_model(floats), nncf.Dataset([pixels]), model_type=nncf.ModelType.TRANSFORMER)
-    logging.disable(logging.NOTSET)
-    float_model, int_model = (core.compile_model(graph, "CPU", config) for graph in (floats, static))
-    return {
-        "ONNX Runtime": lambda: float_session.run(None, {"x": pixels}),
-        "OpenVINO": lambda: [float_model(pixels)[0]],
-        "ONNX Runtime int8": lambda: int_session.run(None, {"x": pixels}),
-        "OpenVINO NNCF int8": lambda: [int_model(pixels)[0]],
-    }

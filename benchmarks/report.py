@@ -17,12 +17,16 @@ _INSTRUCTION_SETS = {
 }
 
 
+def _agreement(result: Result) -> str:
+    return "" if result.agreement is None else f", agrees {result.agreement:.1%}"
+
+
 def _cell(result: Result | None) -> str:
     if result is None:
         return ""
     value = f"{result.value:,.0f}" if result.value >= 100 else f"{result.value:.3g}"
     spread = f" ±{result.spread:.0%}" if result.spread else ""
-    return value + spread + ("" if result.ratio == 1 else f" (**{result.ratio:.2f}×**)")
+    return value + spread + ("" if result.ratio == 1 else f" (**{result.ratio:.2f}×**)") + _agreement(result)
 
 
 def table(results: list[Result]) -> str:
@@ -57,12 +61,14 @@ def write_table(suite: str, results: list[Result]) -> None:
 
 
 def write_chart(results: list[Result]) -> None:
-    figure = require("matplotlib.figure", "bench").Figure(figsize=(7, 3.4), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#d9622b" if result.contender.startswith("timm-cat") else "#9aa5b1" for result in results]
-    bars = axes.barh([result.contender for result in results], [result.value for result in results], color=colours)
-    axes.bar_label(bars, fmt="%.0f", padding=3)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set(title=results[0].work.partition(": ")[2], xlabel="milliseconds per image (lower is better)")
-    figure.savefig(DOCS / "speed.png", dpi=110)
+    works = list(dict.fromkeys(result.work for result in results))
+    figure = require("matplotlib.figure", "bench").Figure(figsize=(10, 3.6), layout="constrained")
+    for axes, work in zip(figure.subplots(1, len(works), sharey=True, squeeze=False)[0], works, strict=True):
+        shown = [result for result in reversed(results) if result.work == work]
+        colours = ["#d9622b" if result.contender.startswith("timm-cat") else "#9aa5b1" for result in shown]
+        bars = axes.barh([result.contender for result in shown], [result.value for result in shown], color=colours)
+        axes.bar_label(bars, [f"{result.value:.1f}{_agreement(result)}" for result in shown], padding=3)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.margins(x=0.2)
+        axes.set(title=work, xlabel="milliseconds per image (lower is better)")
+    figure.savefig(DOCS / "speed.png", dpi=100)

@@ -19,6 +19,7 @@ from timm.utils import CheckpointSaver, ModelEmaV3
 
 from timm_cat import finetune, load_model, save_model
 from timm_cat.loading.labels import class_names
+from timm_cat.tasks.devices import mixed_precision
 from timm_cat.tasks.finetuning import few_photos
 from timm_cat.tasks.images import Preprocessor
 
@@ -110,6 +111,7 @@ def test_finetune_trains_as_train_py_does(script, tmp_path, monkeypatch):
     colour_folder(tmp_path / "data", 44), save_model(mini(), "start")
     flags = "--model local-dir:start --data-dir data --num-classes 3 --epochs 1 --device cpu -j 1"
     flags += " --model-kwargs img_size=24 window_size=6,3 --output . --experiment run"
+    flags += " --amp --amp-dtype bfloat16" if mixed_precision(torch.device("cpu")) else ""
     python(script("train.py"), "-c", ROOT / "recipes/finetune.yaml", *flags.split(), cwd=tmp_path)
     finetune("data", "out", "start", epochs=1, img_size=24)
     ours, timms = load_model("out"), load_model("run/last.pth.tar")
