@@ -15,7 +15,7 @@ from ..layers.shapes import crop_like, pad_to_multiple, surely
 from ..models.cat import Block, Stage
 from ..models.vit import ClassicBlock, ClassicViT
 from ..shortcuts import guard, private
-from ..shortcuts.algebra import Window, as_map, as_windows, fold
+from ..shortcuts.algebra import Window, as_map, as_windows, fills_windows, fold
 from ..shortcuts.blocks import CAT_CHILDREN
 from ..shortcuts.class_token import reads_only_class_token
 
@@ -134,23 +134,18 @@ class _StageBlocks(nn.Module):
         self.blocks = nn.ModuleList(map(FrozenBlock, blocks))
 
     def forward(self, x: Tensor) -> Tensor:
-        is_tiled = surely(x.shape[1] % self.window[0] == 0) and surely(x.shape[2] % self.window[1] == 0)
-        layout = (_Tiled if is_tiled else _Padded)(x, self.window)
+        layout = (_Tiled if fills_windows(x, self.window) else _Padded)(x, self.window)
         x = layout.enter(x)
         for block in self.blocks:
             x = block(x, layout)
         return layout.leave(x)
 
 
-def _is_plain(module: nn.Module, kind: type) -> bool:
-    return type(module) is kind and private.is_untouched(module) and "forward" not in vars(module)
-
-
 def _freeze_stage(stage: Any) -> None:
-    if not all(_is_plain(chain, nn.Sequential) for chain in (stage.blocks, *stage.blocks.children())):
+    if not all(guard.is_plain(chain, nn.Sequential) for chain in (stage.blocks, *stage.blocks.children())):
         return
     blocks = [block for cab in stage.blocks for block in cab]
-    if all(_is_plain(block, Block) and guard.has_known_children(block, CAT_CHILDREN) for block in blocks):
+    if all(guard.is_plain(block, Block) and guard.has_known_children(block, CAT_CHILDREN) for block in blocks):
         if len({block.attn.window_size for block in blocks}) == 1:
             stage.blocks, stage.grad_checkpointing = _StageBlocks(blocks), False
 

@@ -97,9 +97,8 @@ def _measure(model: nn.Module, options: dict[str, list[_Option]], image: Tensor,
                 continue
             scales = not option.layer.fixed
             option.cost += products + scales * scheme.scaling_cost * (x.numel() + y.numel())
-            effects = ((option.layer(PolynomialGELU()(calls[gelu][0]) if gelu and scales else x) - y) * gradient).sum(
-                -1
-            )
+            inputs = PolynomialGELU()(calls[gelu][0]) if gelu and scales else x
+            effects = ((option.layer(inputs) - y) * gradient).sum(-1)
             # The first term takes the tokens' errors as independent, and is steady. The second sees them add up.
             option.error += weight / len(outputs) * float(effects.square().sum() + effects.sum().square()) / 2
 

@@ -58,6 +58,10 @@ def _layer_norm(eps: float, dtype: torch.dtype | None, x: Tensor, weight: Any, b
     return torch.layer_norm(x, x.shape[-1:], weight, bias, eps).to(dtype)
 
 
+def fills_windows(x: Tensor, window: Window) -> bool:
+    return surely(x.shape[1] % window[0] == 0) and surely(x.shape[2] % window[1] == 0)
+
+
 def _tiled(x: Tensor, window: Window) -> Tensor:
     """A view as (batch, window rows, rows, window columns, columns, channels)."""
     batch, height, width, channels = x.shape
@@ -128,7 +132,7 @@ class Algebra:
             return crop_like(as_map(attend(windows, bias), window, padded.shape), unbiased).contiguous()
 
         def run(x: Tensor) -> Tensor:
-            if surely(x.shape[1] % window[0] == 0) and surely(x.shape[2] % window[1] == 0):
+            if fills_windows(x, window):
                 # Grouping the tokens copies a third as much as grouping their queries, keys and values.
                 windows = self.project_normalised(qkv, norm, as_windows(x, window))
                 return as_map(self.project(proj, attend, windows, bias), window, x.shape)

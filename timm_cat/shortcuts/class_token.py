@@ -31,8 +31,7 @@ def reads_only_class_token(vit: Any) -> bool:
         vit.global_pool == "token"
         and not vit.grad_checkpointing
         and list(private.children(vit)) == _CHILDREN
-        and private.is_untouched(blocks)
-        and "forward" not in blocks.__dict__
+        and guard.is_plain(blocks, nn.Sequential)
         and guard.is_known(last, tuple(_BLOCKS), blocks)
         and guard.is_known(vit.norm, guard.NORM, vit)
         and last.attn.qkv.bias is None

@@ -120,6 +120,11 @@ def is_known(module: Any, kinds: tuple[type, ...], parent: nn.Module) -> bool:
     return has_known_children(module, children) and _has_known_settings(module, parent)
 
 
+def is_plain(module: nn.Module, kind: type) -> bool:
+    """Exactly that class, with no hook and no `forward` of its own. Its children may be anything."""
+    return type(module) is kind and private.is_untouched(module) and "forward" not in module.__dict__
+
+
 def is_known_input(x: Tensor) -> bool:
     return (
         private.AVAILABLE
