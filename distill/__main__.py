@@ -25,10 +25,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=positive, help="batches to train on")
     parser.add_argument("--batch-size", type=positive)
     parser.add_argument("--rate", type=float, help="relative to each layer's inputs and outputs")
+    parser.add_argument("--cpsa-rate", type=float, help="of CPSA's attention, relative to --rate")
     parser.add_argument("--first-stage", type=int, choices=[1, 2, 3, 4], help="earlier stages are not trained")
     parser.add_argument("--rank", type=int, choices=range(1, 97), metavar="1..96", help="for cat_small and cat_base")
     parser.add_argument("--held-out", type=positive, help="photos to keep out of training, and measure on")
-    parser.add_argument("--survey-batches", type=positive, help="from which cat_tiny's heads and basis are chosen")
+    parser.add_argument("--survey-batches", type=positive, help="from which the start is fitted")
     parser.add_argument("--cache", type=Path, help="keeps the teacher's outputs for other runs, at 0.2 MB a crop")
     parser.add_argument("--device", help="by default a GPU, if there is one")
     args = {key: value for key, value in vars(parser.parse_args(argv)).items() if value is not None}

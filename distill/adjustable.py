@@ -12,6 +12,11 @@ from .pack import is_large_matrix
 
 _DIRECTIONS = 48
 _DOWN_RATE = 10  # The factor that picks the inputs must turn far, where the other need only grow a little.
+_CODE_RATE = 8  # The position code starts with no effect, and needs a large one.
+
+
+def _at_unit_variance(rows: Tensor, inputs: Tensor) -> Tensor:
+    return rows / (inputs @ rows.T).std(0)[:, None]
 
 
 class Adjustable(nn.Module):
@@ -56,14 +61,17 @@ class Whole(Adjustable):
 
 
 class LowRank(Adjustable):
-    def __init__(self, layer: nn.Linear, inputs: Tensor, output_spread: Tensor, rank: int) -> None:
+    def __init__(self, layer: nn.Linear, inputs: Tensor, output_spread: Tensor, rank: int, code: Tensor | None) -> None:
         super().__init__(layer, inputs, output_spread)
         self.is_spare = not layer.weight.any()
-        # It begins by reading the inputs' principal components, each at unit variance.
+        # It begins by reading the inputs' principal components, and the position code where that arrives.
         down = torch.pca_lowrank(inputs * self.input_unit, rank)[2].T * self.input_unit
-        self.start_down = nn.Buffer(down / (inputs @ down.T).std(0)[:, None])
-        self.up = nn.Parameter(down.new_zeros(rank, layer.out_features))
-        self.down = nn.Parameter(down.new_zeros(rank, layer.in_features))
+        down = _at_unit_variance(down, inputs)
+        if code is not None:
+            down = torch.cat([down, _CODE_RATE * _at_unit_variance(code.to(down), inputs)])
+        self.start_down = nn.Buffer(down)
+        self.up = nn.Parameter(down.new_zeros(len(down), layer.out_features))
+        self.down = nn.Parameter(torch.zeros_like(down))
 
     def _parts(self) -> tuple[Tensor, Tensor, Tensor | None]:
         with torch.autocast(self.start.device.type, enabled=False):
@@ -83,8 +91,8 @@ class LowRank(Adjustable):
 
 
 @torch.no_grad()
-def make_adjustable(student: Any, pixels: Tensor, trained: tuple[str, ...], rank: int | None) -> None:
-    """Swaps the large matrices of the modules named in `trained`."""
+def make_adjustable(student: Any, pixels: Tensor, trained: tuple[str, ...], rank: int | None, codes: Tensors) -> None:
+    """Swaps the large matrices of the modules named in `trained`. `codes` are the start's code readers."""
     layers = {
         name: layer
         for name, layer in student.named_modules()
@@ -107,7 +115,7 @@ def make_adjustable(student: Any, pixels: Tensor, trained: tuple[str, ...], rank
             cab = name.rsplit(".", 3)[0]
             spread = torch.stack([spreads[f"{cab}.{block}.mlp.fc2"] for block in ("ipsa1", "cpsa", "ipsa2")]).mean(0)
         common = layer, seen[layer], spread
-        student.set_submodule(name, LowRank(*common, rank) if rank else Whole(*common))
+        student.set_submodule(name, LowRank(*common, rank, codes.get(name)) if rank else Whole(*common))
 
 
 @torch.no_grad()

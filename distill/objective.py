@@ -22,7 +22,7 @@ def _per_image(x: Tensor) -> Tensor:
 
 
 def respond(student: Any, pixels: Tensor) -> Lesson:
-    third = student.stages[:3](student.patch_embed(pixels))
+    third = student.stages[:3](student.pos_embed(student.patch_embed(pixels)))
     last = student.norm(student.stages[3](third).permute(0, 2, 3, 1))
     return Lesson(F.layer_norm(third.permute(0, 2, 3, 1).float(), third.shape[1:2]), student.head.fc(last).float())
 
@@ -42,7 +42,7 @@ def loss(ours: Lesson, theirs: Lesson, third_basis: Tensor | None) -> Tensor:
     )
 
 
-def new_optimizer(student: Any, trained: tuple[str, ...], rate: float) -> torch.optim.Optimizer:
+def new_optimizer(student: Any, trained: tuple[str, ...], rate: float, cpsa_rate: float) -> torch.optim.Optimizer:
     """Only CPSA's norms train. After the others comes a layer that can do all that they could."""
 
     def unfrozen(part: str) -> list[Tensor]:
@@ -54,7 +54,7 @@ def new_optimizer(student: Any, trained: tuple[str, ...], rate: float) -> torch.
     groups = [
         {"params": matrices, "lr": rate},
         {"params": unfrozen("bias_table"), "lr": 5 * rate},
-        {"params": unfrozen(".cpsa.attn."), "lr": rate / 4},
+        {"params": unfrozen(".cpsa.attn."), "lr": cpsa_rate * rate},
         {"params": unfrozen(".cpsa.norm1."), "lr": 10 * rate},
     ]
     return torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)

@@ -11,9 +11,10 @@ def is_large_matrix(name: str) -> bool:
     return name.endswith(tuple(f"{layer}.weight" for layer in layers)) and ".cpsa.attn." not in name
 
 
-def _factors(change: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """(rank, outputs) and (rank, inputs)."""
+def _factors(change: Tensor) -> tuple[Tensor, Tensor]:
+    """(rank, outputs) and (rank, inputs), without what is too small for 8 bits to tell."""
     left, sizes, right = torch.linalg.svd(change, full_matrices=False)
+    rank = int((sizes > 1e-3 * sizes[0]).sum().clamp(min=1))
     return (left[:, :rank] * sizes[:rank]).T, right[:rank]
 
 
@@ -34,17 +35,17 @@ def _in_4_bits(key: str, matrix: Tensor) -> Tensors:
     return {key: high << 4 | low, f"{key}/steps": steps}
 
 
-def pack(trained: Tensors, placed: Tensors, plan: Tensors, rank: int | None) -> Tensors:
-    """Without a `rank`, the large matrices' changes are kept whole, in 4 bits."""
+def pack(trained: Tensors, placed: Tensors, plan: Tensors, is_low_rank: bool) -> Tensors:
+    """Unless they are of low rank, the large matrices' changes are kept whole, in 4 bits."""
     correction = {f"plan/{name}": tensor for name, tensor in plan.items()}
     for name, weight in trained.items():
         start = placed.get(name, torch.zeros_like(weight))
-        if name == "pos_embed.table" or (name in placed and torch.equal(weight, start)):
+        if (name in placed or name == "pos_embed.table") and torch.equal(weight, start):
             continue
         if not is_large_matrix(name):
             correction[f"{name}/whole"] = (weight - start).half()
-        elif rank:
-            up, down = _factors(weight - start, rank)
+        elif is_low_rank:
+            up, down = _factors(weight - start)
             correction |= _in_8_bits(f"{name}/up", up) | _in_8_bits(f"{name}/down", down)
         else:
             gain = (weight * start).sum(0) / start.square().sum(0).clamp(min=1e-12)

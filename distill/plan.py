@@ -18,6 +18,13 @@ def _damped(matrix: Tensor, share: float) -> Tensor:
     return matrix + share * matrix.diagonal().mean() * torch.eye(len(matrix), device=matrix.device)
 
 
+def readers_of(swin: Any, places: dict[str, Place], stage: int) -> list[Place]:
+    """The norms that see a stage's tokens."""
+    blocks = range(len(swin.layers[stage].blocks))
+    readers = [places[f"layers.{stage}.blocks.{index}.norm{n}"] for index in blocks for n in (1, 2)]
+    return [*readers, places.get(f"layers.{stage + 1}.downsample.norm") or places["norm"]]
+
+
 def _lost(basis: Tensor, readers: list[Place]) -> Tensor:
     """The cost of what no linear layer can recover from the kept directions, and of the norms seeing less."""
     total = torch.zeros((), device=basis.device)
@@ -81,9 +88,7 @@ def make_plan(swin: Any, places: dict[str, Place], embed_dim: int) -> Tensors:
     plan = {}
     for stage, layer in enumerate(swin.layers):
         width, prefix = embed_dim * 2**stage, f"layers.{stage}.blocks"
-        readers = [places[f"{prefix}.{index}.norm{n}"] for index in range(len(layer.blocks)) for n in (1, 2)]
-        readers.append(places.get(f"layers.{stage + 1}.downsample.norm") or places["norm"])
-        plan[f"basis.{stage}"] = choose_basis(readers, width).half()
+        plan[f"basis.{stage}"] = choose_basis(readers_of(swin, places, stage), width).half()
         for index, block in enumerate(layer.blocks):
             heads = choose_heads(block.attn.proj.weight, places[f"{prefix}.{index}.attn.proj"], width // HEAD_DIM)
             neurons = rank_neurons(block.mlp.fc2.weight, places[f"{prefix}.{index}.mlp.fc2"])

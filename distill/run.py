@@ -5,7 +5,6 @@ import json
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -21,13 +20,13 @@ from timm_cat.weights.correction import corrected
 
 from .adjustable import make_adjustable, plain_weights
 from .divergence import summary
+from .objective import new_optimizer
 from .pack import pack
 from .photos import LARGE, SMALL, Crops, centre_crops, split
-from .start import depths_of, make_start, new_student, small_crops
+from .start import Start, depths_of, make_start, new_student, small_crops
 from .teacher import Teacher
 from .train import train
 
-_PLAN = "plan/"
 _START = "start.safetensors"
 
 
@@ -38,16 +37,23 @@ class Settings:
     rate: float
     first_stage: int  # Counted from 1. Earlier ones keep their start.
     rank: int | None  # Of each matrix's change.
+    cpsa_rate: float  # Relative to `rate`.
+    survey_batches: int
     seed: int = 0
     batch_size: int = 8
     held_out: int = 320
-    survey_batches: int = 128
 
 
 DEFAULTS = {
-    "cat_tiny": Settings("cat_tiny", steps=1600, rate=1.5e-3, first_stage=2, rank=None),
-    "cat_small": Settings("cat_small", steps=1600, rate=1.2e-3, first_stage=3, rank=32),
-    "cat_base": Settings("cat_base", steps=2200, rate=1.5e-3, first_stage=3, rank=64),
+    "cat_tiny": Settings(
+        "cat_tiny", steps=1600, rate=1.5e-3, first_stage=2, rank=None, cpsa_rate=0.25, survey_batches=128
+    ),
+    "cat_small": Settings(
+        "cat_small", steps=1600, rate=1.2e-3, first_stage=3, rank=32, cpsa_rate=0.75, survey_batches=16
+    ),
+    "cat_base": Settings(
+        "cat_base", steps=2200, rate=1.5e-3, first_stage=3, rank=64, cpsa_rate=0.75, survey_batches=16
+    ),
 }
 
 
@@ -57,13 +63,13 @@ def _write(tensors: Tensors, path: Path, metadata: dict[str, str] | None = None)
         place(new, path, force=True)
 
 
-def _start(settings: Settings, teacher: Teacher, photos: list[str], kept_at: Path) -> tuple[Any, Tensors]:
+def _start(settings: Settings, teacher: Teacher, photos: list[str], kept_at: Path) -> Start:
     if not kept_at.exists():
-        student, plan = make_start(settings.variant, teacher.swin, photos, settings.seed, settings.survey_batches)
-        _write(student.state_dict() | {_PLAN + name: tensor for name, tensor in plan.items()}, kept_at)
-    weights = load_file(kept_at)
-    plan = {name.removeprefix(_PLAN): weights.pop(name) for name in list(weights) if name.startswith(_PLAN)}
-    return new_student(settings.variant, weights).to(teacher.device), plan
+        start = make_start(settings.variant, teacher.swin, photos, settings.seed, settings.survey_batches)
+        groups = zip(Start._fields, (start.student.state_dict(), start.plan, start.code_readers), strict=True)
+        _write({f"{group}/{name}": tensor for group, tensors in groups for name, tensor in tensors.items()}, kept_at)
+    weights, plan, code_readers = (placement.under(load_file(kept_at), f"{group}/") for group in Start._fields)
+    return Start(new_student(settings.variant, weights).to(teacher.device), plan, code_readers)
 
 
 def distill(settings: Settings, folder: Path, out: Path, device: torch.device, cache: Path | None = None) -> None:
@@ -80,11 +86,11 @@ def distill(settings: Settings, folder: Path, out: Path, device: torch.device, c
     with progress_in(out, job) as progress:
         if progress.restore({}, force=False) is None:  # Another job's folder is refused before any work.
             progress.path.with_name(_START).unlink(missing_ok=True)
-        student, plan = _start(settings, teacher, photos, progress.path.with_name(_START))
+        student, plan, code_readers = _start(settings, teacher, photos, progress.path.with_name(_START))
         torch.manual_seed(settings.seed)
         trained = ("head", *(f"stages.{i}" for i in range(settings.first_stage - 1, len(student.stages))))
         pixels = torch.cat(list(small_crops(photos, 4, settings.seed + 3, device)))
-        make_adjustable(student, pixels, trained, settings.rank)
+        make_adjustable(student, pixels, trained, settings.rank, code_readers)
 
         def report(step: int) -> None:
             if step in (settings.steps // 3, 2 * settings.steps // 3):
@@ -92,10 +98,13 @@ def distill(settings: Settings, folder: Path, out: Path, device: torch.device, c
                 tqdm.write(f"Step {step}: {json.dumps(summary(now, teacher, held_out[SMALL]))}")
 
         crops, basis = Crops(photos, settings.batch_size, settings.seed), plan.get("basis.2")
-        train(student, teacher, crops, settings.steps, settings.rate, trained, basis, progress, report)
+        optimizer = new_optimizer(student, trained, settings.rate, settings.cpsa_rate)
+        train(student, teacher, crops, settings.steps, optimizer, basis, progress, report)
 
         swin = {name: tensor.cpu() for name, tensor in teacher.swin.state_dict().items()}
-        packed = pack(plain_weights(student), placement.place(swin, depths_of(student), plan), plan, settings.rank)
+        packed = pack(
+            plain_weights(student), placement.place(swin, depths_of(student), plan), plan, bool(settings.rank)
+        )
         model = new_student(variant, corrected(swin, depths_of(student), packed))
         figures = {side: summary(model.to(device), teacher, batches, True) for side, batches in held_out.items()}
         record = {"settings": asdict(settings), "photos": len(photos), "held_out": figures}

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 from itertools import count, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
@@ -18,7 +18,14 @@ from .follow import Follower
 from .narrow import fit_narrow
 from .photos import SMALL, Crops
 from .plan import make_plan
-from .survey import survey
+from .position import carry_code
+from .survey import Place, survey
+
+
+class Start(NamedTuple):
+    student: Any
+    plan: Tensors  # If the student is narrower than the Swin.
+    code_readers: Tensors  # By layer, the rows that find the position code in its inputs.
 
 
 @torch.no_grad()
@@ -55,10 +62,15 @@ def _without_shifts(swin: Any) -> Any:
     return swin
 
 
-def _narrow_start(variant: str, swin: Any, photos: list[str], seed: int, batches: int) -> tuple[Any, Tensors]:
+def _surveyed(swin: Any, photos: list[str], seed: int, batches: int) -> dict[str, Place]:
+    crops = small_crops(photos, batches, seed + 1, swin.norm.weight.device)
+    return survey(swin, tqdm(crops, "Surveying", batches, unit="batch"))
+
+
+def _narrow_start(variant: str, swin: Any, photos: list[str], seed: int, batches: int) -> Start:
     outline: Any = timm.create_model(variant, device="meta")
     swin, device = _without_shifts(swin), swin.norm.weight.device
-    places = survey(swin, tqdm(small_crops(photos, batches, seed + 1, device), "Surveying", batches, unit="batch"))
+    places = _surveyed(swin, photos, seed, batches)
     plan = make_plan(swin, places, outline.embed_dim)
     student = new_student(variant, place(swin.state_dict(), depths_of(outline), plan)).to(device)
     pixels = torch.cat(list(small_crops(photos, min(batches, 24), seed + 2, device)))
@@ -68,13 +80,17 @@ def _narrow_start(variant: str, swin: Any, photos: list[str], seed: int, batches
     for stage in tqdm(range(len(student.stages) - 1), "Fitting", unit="stage"):
         follower.blocks(stage)
         follower.merge(stage + 1)
-    return student, plan
+    return Start(student, plan, {})
+
+
+def _full_width_start(variant: str, swin: Any, photos: list[str], seed: int, batches: int) -> Start:
+    swin, depths = copy.deepcopy(swin), depths_of(timm.create_model(variant, device="meta"))
+    table, code_reader = carry_code(swin, _surveyed(swin, photos, seed, batches))
+    student = new_student(variant, place(swin.state_dict(), depths, {}) | {"pos_embed.table": table})
+    return Start(student, {}, {"stages.2.downsample.reduction": code_reader})
 
 
 @torch.no_grad()
-def make_start(variant: str, swin: Any, photos: list[str], seed: int, survey_batches: int) -> tuple[Any, Tensors]:
-    """The student and, if it is narrower than the Swin, its plan."""
-    outline = timm.create_model(variant, device="meta")
-    if outline.embed_dim < swin.embed_dim:
-        return _narrow_start(variant, swin, photos, seed, survey_batches)
-    return new_student(variant, place(swin.state_dict(), depths_of(outline), {})), {}
+def make_start(variant: str, swin: Any, photos: list[str], seed: int, survey_batches: int) -> Start:
+    is_narrow = timm.create_model(variant, device="meta").embed_dim < swin.embed_dim
+    return (_narrow_start if is_narrow else _full_width_start)(variant, swin, photos, seed, survey_batches)

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from timm_cat.tasks.devices import mixed_precision
 from timm_cat.tasks.finetuning.progress import Progress
 
-from .objective import loss, new_optimizer, respond
+from .objective import loss, respond
 from .photos import Crops
 from .teacher import Teacher
 
@@ -24,14 +24,12 @@ def train(
     teacher: Teacher,
     crops: Crops,
     steps: int,
-    rate: float,
-    trained: tuple[str, ...],
+    optimizer: torch.optim.Optimizer,
     third_basis: Tensor | None,
     progress: Progress,
     after_step: Callable[[int], None],
 ) -> None:
     """Goes on from what `progress` holds, and ends with the same weights as without the stop."""
-    optimizer = new_optimizer(student, trained, rate)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / _WARM_UP_STEPS, 1, 1.25 * (1 - step / steps))
     )

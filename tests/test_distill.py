@@ -8,7 +8,7 @@ import timm
 import torch
 from safetensors.torch import load_file
 
-from distill import plan, start, teacher, train
+from distill import objective, plan, position, start, teacher, train
 from distill.__main__ import main
 from distill.pack import pack
 from distill.photos import Crops, split
@@ -38,9 +38,9 @@ def swin_for(monkeypatch, variant, width, depths, swin_width, swin_depths):
 
 
 @torch.no_grad()
-def test_at_full_width_the_start_is_the_swin_without_shifts_and_middle_attention(monkeypatch):
+def test_at_full_width_the_placed_weights_are_the_swin_without_shifts_and_middle_attention(monkeypatch):
     swin = dense(swin_for(monkeypatch, "cat_base", 32, (1, 2), 32, (2, 6)))
-    student, _ = start.make_start("cat_base", swin, [], 0, 0)
+    student = start.new_student("cat_base", place(swin.state_dict(), (1, 2), {}))
     for block in swin.layers[1].blocks[1::3]:
         block.attn.proj.weight.zero_(), block.attn.proj.bias.zero_()
     images = torch.randn(1, 3, 224, 224)
@@ -52,14 +52,37 @@ def test_a_narrow_start_follows_the_swin_and_survives_packing(monkeypatch, photo
     monkeypatch.setattr(plan, "_BASIS_STEPS", 3)
     swin = start._without_shifts(swin_for(monkeypatch, "cat_tiny", 64, (1, 1), 96, (2, 2)))
     paths, unseen = split(photos, 2)
-    student, chosen = start.make_start("cat_tiny", swin, paths, 0, survey_batches=1)
+    student, chosen, _ = start.make_start("cat_tiny", swin, paths, 0, survey_batches=1)
     placed = place(swin.state_dict(), (1, 1), chosen)
-    unpacked = corrected(swin.state_dict(), (1, 1), pack(student.state_dict(), placed, chosen, None))
+    unpacked = corrected(swin.state_dict(), (1, 1), pack(student.state_dict(), placed, chosen, False))
     images = Crops(unseen, 2, 0)[0].pixels
     wanted = swin(images)
     for model in (student, start.new_student("cat_tiny", unpacked)):
         assert (model(images) - wanted).norm() < 0.15 * wanted.norm()
     assert set(student.state_dict()) - set(unpacked) == {"pos_embed.table"}
+
+
+@torch.no_grad()
+def test_the_position_code_reaches_the_third_stage_unread(monkeypatch, photos):
+    monkeypatch.setattr(plan, "_BASIS_STEPS", 3)
+    swin = swin_for(monkeypatch, "cat_small", 96, (1, 1, 1), 96, (2, 2, 2))
+    paths, unseen = split(photos, 2)
+    student, _, readers = start.make_start("cat_small", swin, paths, 0, survey_batches=1)
+    [(name, reader)], arrived = readers.items(), []
+    student.get_submodule(name).register_forward_pre_hook(lambda _, inputs: arrived.append(inputs[0] @ reader.T))
+    images = Crops(unseen, 2, 0)[0].pixels
+    with_code = student(images)
+    code = position.position_code().expand_as(arrived[0])
+    assert torch.cosine_similarity(arrived[0], code, dim=-1).mean() > 0.95
+    student.pos_embed.table.zero_()
+    assert (student(images) - with_code).norm() < 0.01 * with_code.norm()
+
+
+@torch.no_grad()
+def test_training_sees_the_logits_that_users_get():
+    student = dense(timm.create_model("cat_tiny", img_size=64, depths=(1, 1, 1, 1))).eval()
+    images = torch.randn(2, 3, 64, 64)
+    close(objective.respond(student, images).logits, student(images))
 
 
 def test_crops_use_every_photo_once_and_include_large_ones(photos, monkeypatch):
@@ -78,7 +101,7 @@ def test_a_stopped_run_resumes_to_the_same_correction_which_gives_its_hub_folder
     monkeypatch.setattr("distill.run.small_crops", lambda photos, _, *args: start.small_crops(photos, 1, *args))
 
     def run(out, *extra):
-        options = ["--steps=3", "--batch-size=1", "--held-out=1", "--rank=4", "--device=cpu"]
+        options = ["--steps=3", "--batch-size=1", "--held-out=1", "--rank=4", "--survey-batches=1", "--device=cpu"]
         main(["cat_base", str(photos), str(tmp_path / out), f"--cache={tmp_path / 'cache'}", *options, *extra])
         return tmp_path / out / "cat_base.safetensors"
 
@@ -105,6 +128,7 @@ def test_a_stopped_run_resumes_to_the_same_correction_which_gives_its_hub_folder
         load_file(tmp_path / "whole/cat_base/model.safetensors"),
     )
     close(weights, {name: saved[name] for name in weights}, 0)
+    assert weights["pos_embed.table"].any()
     assert weights["stages.2.blocks.0.cpsa.attn.proj.weight"].any()
     assert not torch.equal(weights["head.fc.weight"], swin.head.fc.weight)
 

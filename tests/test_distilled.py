@@ -51,6 +51,19 @@ def test_the_options_keep_the_weights():
 
 
 @downloads
+@torch.no_grad()
+def test_the_position_table_follows_the_size_and_is_left_out_only_aloud(caplog):
+    usual, images = timm.create_model("cat_small", pretrained=True).eval(), torch.randn(1, 3, 96, 128)
+    assert usual.pos_embed.table.any()
+    close(timm.create_model("cat_small", True, img_size=(96, 128)).eval()(images), usual(images), 1e-4)
+    assert "leaves out" not in caplog.text
+    without = timm.create_model("cat_small", True, pos_embed="none").eval()
+    assert "leaves out the position table" in caplog.text
+    usual.pos_embed.table.zero_()
+    close(without(images), usual(images))
+
+
+@downloads
 def test_another_swin_is_refused():
     state = source_of("cat_small").state_dict()
     state["norm.bias"][0] += 1e-6

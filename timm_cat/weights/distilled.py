@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,9 @@ from safetensors import safe_open
 
 from .checkpoint import Checkpoint, Tensors
 from .correction import corrected
+from .swin import complete as complete_swin
+
+_logger = logging.getLogger(__name__)
 
 TAG = "distilled_in1k"
 CORRECTIONS = Path(__file__).with_name("corrections")
@@ -19,7 +23,7 @@ SOURCES = {
 }
 
 # Ours and the teacher's, from `benchmarks.score`, and the paper's on all of ImageNet.
-_SCORES = {"cat_tiny": (75.9, 85.8, 80.3), "cat_small": (84.1, 85.8, 81.8), "cat_base": (84.9, 87.0, 82.8)}
+_SCORES = {"cat_tiny": (75.9, 85.8, 80.3), "cat_small": (84.2, 85.8, 81.8), "cat_base": (85.5, 87.0, 82.8)}
 
 
 def _learned(swin: Tensors) -> Tensors:
@@ -50,6 +54,12 @@ def apply_correction(path: Path, swin: Tensors) -> Tensors:
 
 def convert(variant: str, checkpoint: Checkpoint, args: dict[str, Any]) -> Tensors:
     return apply_correction(CORRECTIONS / f"{variant}.safetensors", checkpoint.tensors)
+
+
+def complete(converted: Tensors, target: Tensors) -> None:
+    if "pos_embed.table" not in target and converted.pop("pos_embed.table", None) is not None:
+        _logger.warning("pos_embed='none' leaves out the position table of %s, which costs accuracy.", TAG)
+    complete_swin(converted, target)
 
 
 def description(variant: str) -> str:

@@ -36,7 +36,9 @@ _SWIN = Format("cat", swin.matches, swin.convert, preprocessing=swin.PREPROCESSI
 FORMATS = (
     AUTHORS,
     *(
-        _SWIN._replace(convert=partial(distilled.convert, variant), name=f"{variant}.{distilled.TAG}")
+        _SWIN._replace(
+            convert=partial(distilled.convert, variant), complete=distilled.complete, name=f"{variant}.{distilled.TAG}"
+        )
         for variant in distilled.SOURCES
     ),
     _SWIN._replace(convert=selection.convert, name=f"cat_tiny.{selection.TAG}"),

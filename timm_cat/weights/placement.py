@@ -31,13 +31,13 @@ def slots(stage: int, swin_blocks: int, cabs: int) -> Iterator[Slot]:
         yield Slot(f"{name}.ipsa2", last, last, last)
 
 
-def _under(tensors: Tensors, prefix: str) -> Tensors:
+def under(tensors: Tensors, prefix: str) -> Tensors:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def _blocks(swin: Tensors, stage: int) -> list[Tensors]:
     prefix = f"layers.{stage}.blocks."
-    return [_under(swin, f"{prefix}{index}.") for index in range(count_indices(swin, prefix))]
+    return [under(swin, f"{prefix}{index}.") for index in range(count_indices(swin, prefix))]
 
 
 def at_full_width(swin: Tensors, depths: Sequence[int]) -> Tensors:
@@ -72,7 +72,7 @@ def narrowed(swin: Tensors, depths: Sequence[int], plan: Tensors) -> Tensors:
     bases = [plan[f"basis.{stage}"].float() for stage in range(len(depths))]
     placed = {"head.fc.weight": (swin["head.fc.weight"] * swin["norm.weight"]) @ bases[-1]}
     for stage, (cabs, basis) in enumerate(zip(depths, bases, strict=True)):
-        if merging := _under(swin, f"layers.{stage}.downsample."):
+        if merging := under(swin, f"layers.{stage}.downsample."):
             weight = basis.T @ (merging["reduction.weight"] * merging["norm.weight"])
             by_token = weight.unflatten(1, (4, -1)) @ bases[stage - 1]
             placed[f"stages.{stage}.downsample.reduction.weight"] = by_token.flatten(1)

@@ -55,7 +55,7 @@ def complete(converted: Tensors, target: Tensors) -> None:
     for name, like in target.items():
         block = re.match(r"stages\.(\d+)\.blocks\.(\d+)\.(\w+)", name)
         if name == "pos_embed.table":
-            converted[name] = torch.zeros(like.shape, device="cpu")
+            converted.setdefault(name, torch.zeros(like.shape, device="cpu"))
         elif name in converted:
             _fit_window(converted, name, like)
         elif block and (block[3] == "cpsa" or 0 < inherited[int(block[1])] <= int(block[2])):
