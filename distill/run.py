@@ -68,7 +68,8 @@ def _start(settings: Settings, teacher: Teacher, photos: list[str], kept_at: Pat
         start = make_start(settings.variant, teacher.swin, photos, settings.seed, settings.survey_batches)
         groups = zip(Start._fields, (start.student.state_dict(), start.plan, start.code_readers), strict=True)
         _write({f"{group}/{name}": tensor for group, tensors in groups for name, tensor in tensors.items()}, kept_at)
-    weights, plan, code_readers = (placement.under(load_file(kept_at), f"{group}/") for group in Start._fields)
+    kept = load_file(kept_at)
+    weights, plan, code_readers = (placement.under(kept, f"{group}/") for group in Start._fields)
     return Start(new_student(settings.variant, weights).to(teacher.device), plan, code_readers)
 
 
